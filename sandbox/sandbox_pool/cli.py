@@ -1,0 +1,90 @@
+"""The command line of `sandbox/pool`."""
+
+import argparse
+import os
+import signal
+
+from . import pool, rootfs
+from .machine import SandboxError, say
+from .state import CHECKOUT, Spec
+
+
+def main() -> int:
+    parser = _parser()
+    arguments = parser.parse_args()
+    if arguments.verb == "up" and arguments.vm and arguments.condor != rootfs.BOOTABLE:
+        parser.error(f"--vm boots only --condor {rootfs.BOOTABLE}")
+    if os.geteuid() != 0:
+        say("the sandbox needs root; try sudo")
+        return 1
+
+    # The pool's users must be able to read what is built for them.
+    os.umask(0o022)
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+    # So that a terminated `up` cleans up as an interrupted one does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        match arguments.verb:
+            case "up":
+                checkout = None if arguments.stock else str(CHECKOUT)
+                pool.up(Spec(arguments.condor, arguments.vm, arguments.slots, checkout))
+            case "exec":
+                pool.execute(arguments.command, arguments.user, arguments.far)
+            case "sync":
+                pool.sync()
+            case "down":
+                pool.down()
+    except (SandboxError, OSError) as error:
+        say(str(error))
+        return 1
+    except KeyboardInterrupt:
+        say("interrupted")
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="pool",
+        description="A real, throwaway HTCondor pool on this machine, with no route to anywhere else.",
+        epilog="The cache is in $DOCKER_NET_SANDBOX_CACHE, by default /var/cache/condor_docker_net-sandbox. "
+        "Delete it, with the pool down, to get newer packages.",
+    )
+    verbs = parser.add_subparsers(dest="verb", required=True)
+
+    up = verbs.add_parser("up", help="start the pool, replacing a different one; return when jobs can run")
+    up.add_argument("--condor", type=int, choices=rootfs.SUITES, default=25, help="its version (default 25)")
+    up.add_argument("--vm", action="store_true", help="in an emulated machine with systemd and cgroup v2")
+    up.add_argument("--stock", action="store_true", help="without the plugin")
+    up.add_argument("--slots", type=_positive, default=8, metavar="N", help="jobs at a time (default 8)")
+
+    execute = verbs.add_parser("exec", help="run a command in the pool")
+    execute.add_argument("--user", default="root", metavar="NAME", help="alice or bob, say (default root)")
+    execute.add_argument("--far", action="store_true", help="on the host across the pool's uplink")
+    execute.add_argument("command", nargs=argparse.REMAINDER, action=_Command, metavar="-- CMD...")
+
+    verbs.add_parser("sync", help="install this checkout into the running pool again, and run its setup")
+    verbs.add_parser("down", help="remove all but the cache")
+    return parser
+
+
+class _Command(argparse.Action):
+    """All that follows the options. With nargs="+", argparse would drop a `--` from the command itself."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
+        assert isinstance(values, list)
+        namespace.command = values[1:] if values[:1] == ["--"] else values
+        if not namespace.command:
+            parser.error("a command is required")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return int(text)

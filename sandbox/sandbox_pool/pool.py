@@ -1,0 +1,136 @@
+"""A pool's life, which is the same whether it is native or a virtual machine."""
+
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn, Protocol
+
+from . import cache, native, product, vm
+from .machine import SandboxError, run, say, tail
+from .state import CONSOLE, FOLDER, GUEST_FILES_INSIDE, Spec, State
+
+_PROVISION = f"{GUEST_FILES_INSIDE}/provision"
+_SOURCE = "/opt/src"
+_UNPACK = 'rm -rf "$0"; mkdir "$0"; tar -x -C "$0" --no-same-owner --touch; chmod -R a+rX "$0"'
+
+
+class Backend(Protocol):
+    PATIENCE: float
+
+    def boot(self, state: State) -> None: ...
+    def command(self, state: State, inside: Sequence[str]) -> list[str]: ...
+    def halt(self, state: State) -> None: ...
+
+
+def up(spec: Spec) -> None:
+    with cache.locked():
+        state = State.load()
+        if state and state.spec == spec and state.provisioned and state.alive():
+            _await_slots(state)
+            return
+        _remove()
+        started = time.monotonic()
+        FOLDER.mkdir()
+        state = State(spec)
+        try:
+            state.save()
+            _backend(state).boot(state)
+            _provision(state)
+            _await_slots(state)
+            state.provisioned = True
+            state.save()
+        except (SandboxError, OSError):
+            _show_logs(state)
+            raise
+        finally:
+            if not state.provisioned:
+                _remove()
+        say(f"up after {time.monotonic() - started:.0f} s")
+
+
+def down() -> None:
+    with cache.locked():
+        _remove()
+
+
+def sync() -> None:
+    with cache.locked():
+        state = _running()
+        if not state.spec.checkout:
+            raise SandboxError("cannot sync a stock pool; run `pool up` without --stock")
+        _install_product(state)
+
+
+def execute(command: Sequence[str], user: str, far: bool) -> NoReturn:
+    """Become the command, so that its streams and exit status need no relaying."""
+    words = _command(_running(), command, user, far)
+    os.execvp(words[0], words)
+
+
+def _backend(state: State) -> Backend:
+    return vm if state.spec.vm else native
+
+
+def _running() -> State:
+    state = State.load()
+    if not state or not state.alive():
+        raise SandboxError("no pool is up; run `pool up`")
+    return state
+
+
+def _command(state: State, command: Sequence[str], user: str = "root", far: bool = False) -> list[str]:
+    enter = [f"{GUEST_FILES_INSIDE}/enter", "far" if far else "pool", user]
+    return _backend(state).command(state, [*enter, *command])
+
+
+def _run(state: State, *command: str, stdin: bytes = b"") -> str:
+    return run(*_command(state, command), stdin=stdin, timeout=_backend(state).PATIENCE, shown=command)
+
+
+def _provision(state: State) -> None:
+    _run(state, _PROVISION, "config", str(state.spec.slots))
+    _run(state, "sandbox-service", "start", "docker")
+    _run(state, _PROVISION, "image")
+    if state.spec.checkout:
+        _install_product(state)
+    if state.spec.vm:
+        _run(state, "systemctl", "add-wants", "--no-reload", "multi-user.target", "condor.service")
+    _run(state, "sandbox-service", "start", "condor")
+
+
+def _install_product(state: State) -> None:
+    _run(state, "sh", "-ec", _UNPACK, _SOURCE, stdin=product.archive())
+    _run(state, _PROVISION, "product", _SOURCE)
+
+
+def _await_slots(state: State) -> None:
+    slot = "HasDocker =?= true"
+    if state.spec.checkout:
+        slot += " && DockerNetHealthy =?= true"
+    ready = f'MyType == "Scheduler" || (MyType == "Machine" && {slot})'
+    deadline = time.monotonic() + _backend(state).PATIENCE
+    while state.alive() and time.monotonic() < deadline:
+        # The query fails until the collector is there.
+        with suppress(SandboxError):
+            ads = _run(state, "condor_status", "-any", "-constraint", ready, "-af", "MyType")
+            if {"Scheduler", "Machine"} <= set(ads.split()):
+                return
+        time.sleep(1 if state.spec.vm else 0.2)
+    raise SandboxError(f"jobs cannot run: the collector lacks the schedd, or a slot with {slot}")
+
+
+def _show_logs(state: State) -> None:
+    if CONSOLE.exists() and CONSOLE.stat().st_size:
+        say(f"the end of the console:\n{tail(CONSOLE.read_text(errors='replace'))}")
+    if state.alive():
+        with suppress(SandboxError):
+            say(f"the end of the logs:\n{_run(state, f'{GUEST_FILES_INSIDE}/logs')}")
+
+
+def _remove() -> None:
+    if state := State.load():
+        _backend(state).halt(state)
+    if FOLDER.exists():
+        shutil.rmtree(FOLDER)

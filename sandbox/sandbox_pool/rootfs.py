@@ -1,0 +1,98 @@
+"""Debian root file systems that hold HTCondor and Docker, and layers on top of them."""
+
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import cache
+from .machine import SandboxError, ensure_programs, run
+
+SUITES = {25: "forky", 23: "trixie"}
+BOOTABLE = 25
+
+PACKAGES = (
+    *("minicondor", "docker.io", "docker-cli", "python3", "python3-venv"),
+    *("busybox-static", "iproute2", "nftables", "iptables", "iperf3", "dnsmasq-base", "netbase"),
+    *("openssh-client", "openssh-server", "sudo", "gcc", "libc6-dev"),
+    *("procps", "util-linux", "mount", "tini"),
+)
+BOOT_PACKAGES = (
+    *("systemd-sysv", "dbus", "udev", "kmod", "dmsetup", "e2fsprogs", "firewalld"),
+    *("linux-image-cloud-amd64", "tiny-initramfs"),
+)
+DPKG_OPTIONS = (
+    "force-unsafe-io",
+    *(f"path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")),
+)
+
+# How the machine reaches its mirror. The rest of `Acquire` describes its own version of apt.
+_TRANSPORT_SETTING = re.compile(r"Acquire::(Check-Valid-Until|Check-Date|Retries|ForceIPv[46]|https?::\S+) ")
+
+_IN_OVERLAY = """
+lower=$1 layer=$2 scratch=$3 source=$4
+shift 4
+mount -t overlay overlay -o "lowerdir=$lower,upperdir=$layer,workdir=$scratch/work" "$scratch/root"
+mount -t proc proc "$scratch/root/proc"
+mount --rbind /dev "$scratch/root/dev"
+mount --rbind -o ro "$source" "$scratch/root/mnt"
+exec chroot "$scratch/root" /usr/bin/env -i PATH=/usr/sbin:/usr/bin LANG=C.UTF-8 "$@"
+"""
+
+
+def ensure_root(condor: int) -> Path:
+    suite = SUITES[condor]
+    packages = PACKAGES + (BOOT_PACKAGES if condor == BOOTABLE else ())
+
+    def build(root: Path) -> None:
+        ensure_programs({"mmdebstrap": "mmdebstrap"})
+        # Should mmdebstrap be killed, its mounts go with the namespace.
+        run(
+            *("unshare", "--mount", "mmdebstrap", "--mode=root", "--variant=apt"),
+            f"--include={','.join(packages)}",
+            *(f"--dpkgopt={option}" for option in DPKG_OPTIONS),
+            *(f"--aptopt={setting}" for setting in _transport_settings()),
+            *(suite, root, f"deb {_mirror()} {suite} main"),
+        )
+        # It may hold a proxy's password, and the pool's users can read it.
+        (root / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
+
+    return cache.ensure(f"root-{condor}", [suite, *packages, *DPKG_OPTIONS], build)
+
+
+def build_layer(layer: Path, below: Sequence[Path], mnt: Path, *command: str) -> None:
+    """Run a command offline in the stack `below` (lowest first), keeping what it writes in `layer`.
+
+    It sees the folder `mnt` at /mnt.
+    """
+    scratch = layer.with_name(f"{layer.name}.overlay")
+    for folder in (layer, scratch / "work", scratch / "root"):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        run(
+            *("unshare", "--mount", "--net", "--uts", "--pid", "--kill-child"),
+            *("sh", "-ec", _IN_OVERLAY, "sh", lowerdir(below), str(layer), str(scratch), str(mnt)),
+            *command,
+        )
+    finally:
+        shutil.rmtree(scratch)
+
+
+def lowerdir(layers: Sequence[Path]) -> str:
+    """Overlayfs wants the highest layer first."""
+    return ":".join(str(layer) for layer in reversed(layers))
+
+
+def _transport_settings() -> list[str]:
+    return [line for line in run("apt-config", "dump").splitlines() if _TRANSPORT_SETTING.match(line)]
+
+
+def _mirror() -> str:
+    # The security archive has the same origin, but another label.
+    query = ("apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian")
+    if not run(*query).strip():
+        run("apt-get", "update")
+    mirrors = run(*query).split()
+    if not mirrors:
+        raise SandboxError("cannot build a root file system: apt has no source for Debian's main archive")
+    return mirrors[0]
