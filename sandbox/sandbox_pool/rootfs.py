@@ -73,6 +73,7 @@ def build_layer(layer: Path, below: Sequence[Path], mnt: Path, *command: str) ->
             *("unshare", "--mount", "--net", "--uts", "--pid", "--kill-child"),
             *("sh", "-ec", _IN_OVERLAY, "sh", lowerdir(below), str(layer), str(scratch), str(mnt)),
             *command,
+            shown=command,
         )
     finally:
         shutil.rmtree(scratch)
