@@ -96,7 +96,7 @@ def _provision(state: State) -> None:
     if state.spec.checkout:
         _install_product(state)
     if state.spec.vm:
-        _run(state, "systemctl", "add-wants", "--no-reload", "multi-user.target", "condor.service")
+        _run(state, "systemctl", "enable", "condor.service")
     _run(state, "sandbox-service", "start", "condor")
 
 
