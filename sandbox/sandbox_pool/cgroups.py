@@ -57,14 +57,17 @@ def create(hierarchy: Hierarchy, name: str) -> None:
     if "cpuset" in hierarchy.options.split(","):
         # A v1 cpuset starts empty, and admits no process like that.
         for setting in ("cpuset.cpus", "cpuset.mems"):
-            (cgroup / setting).write_text((hierarchy.parent / setting).read_text())
+            _write(cgroup / setting, (hierarchy.parent / setting).read_text())
 
 
 def move_to_leaf(cgroup: Path, init: int) -> None:
     """Free a v2 cgroup, by now the root of the pool's cgroup namespace, to have children with controllers."""
     if (cgroup / "cgroup.controllers").exists():
         (cgroup / _LEAF).mkdir()
-        (cgroup / _LEAF / "cgroup.procs").write_text(str(init))
+        _write(cgroup / _LEAF / "cgroup.procs", str(init))
+        # Only now, when init's next child would be born in the leaf, is this list complete.
+        for child in _words(cgroup / "cgroup.procs"):
+            _write(cgroup / _LEAF / "cgroup.procs", child)
         _delegate(cgroup)
 
 
@@ -82,7 +85,7 @@ def thaw(cgroup: Path) -> None:
     """Under the v1 freezer, not even SIGKILL ends a paused container."""
     for folder in _tree(cgroup):
         if _words(folder / "freezer.state") - {"THAWED"}:
-            (folder / "freezer.state").write_text("THAWED")
+            _write(folder / "freezer.state", "THAWED")
 
 
 def remove(cgroup: Path) -> None:
@@ -117,12 +120,21 @@ def _delegate(cgroup: Path) -> None:
     control = cgroup / "cgroup.subtree_control"
     missing = (_words(cgroup / "cgroup.controllers") & _CONTROLLERS) - _words(control)
     if missing:
-        control.write_text(" ".join(f"+{controller}" for controller in sorted(missing)))
+        _write(control, " ".join(f"+{controller}" for controller in sorted(missing)))
 
 
 def _tree(cgroup: Path) -> list[Path]:
     """Children come before their parents."""
     return [Path(folder) for folder, _, _ in os.walk(cgroup, topdown=False)]
+
+
+def _write(file: Path, value: str) -> None:
+    try:
+        file.write_text(value)
+    except ProcessLookupError:
+        pass  # The process to be moved has exited.
+    except OSError as error:
+        raise SandboxError(f"cannot write {value.strip()!r} to {file}: {error.strerror}") from error
 
 
 def _words(file: Path) -> set[str]:

@@ -22,7 +22,7 @@ _FORK_INIT = '"$@" >&2 & echo $!'
 
 
 def boot(state: State) -> None:
-    ensure_programs({"unshare": "util-linux", "pivot_root": "util-linux", "losetup": "mount"})
+    ensure_programs({"unshare": "util-linux", "losetup": "mount"})
     layers = [rootfs.ensure_root(state.spec.condor)]
     if state.spec.checkout:
         layers.append(product.ensure_dependencies(layers[0]))
