@@ -17,9 +17,7 @@ def say(message: str) -> None:
     print(f"pool: {message}", file=sys.stderr, flush=True)
 
 
-def run(
-    *command: str | Path, stdin: bytes = b"", timeout: float | None = None, shown: Sequence[str] = ()
-) -> str:
+def run(*command: str | Path, stdin: bytes = b"", timeout: float | None = None, shown: Sequence[str] = ()) -> str:
     """Return a command's standard output. Its diagnostics appear only if it fails.
 
     An error calls the command `shown`, which lets a caller leave its wrappers out.

@@ -1,0 +1,58 @@
+"""Block devices, and counting once what passes through a stack of them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..values import Usage
+from .stats import NO_IO, read
+
+_SYS = Path("/sys")
+
+
+def disks() -> dict[str, str]:
+    """Each whole disk's MAJ:MIN, with a mark that changes when the number passes to another disk."""
+    numbered = ((read(disk / "dev"), read(disk / "diskseq")) for disk in (_SYS / "block").iterdir())
+    return {number.strip(): sequence or "" for number, sequence in numbered if number}
+
+
+def below(device: str, sys: Path = _SYS) -> list[str]:
+    """The whole disks that this device passes its I/O on to, at any depth."""
+    found: list[str] = []
+    waiting = [device]
+    while waiting:
+        for lower in _directly_below(sys / "dev/block" / waiting.pop(), sys):
+            disk = lower.resolve().parent if (lower / "partition").exists() else lower
+            number = (read(disk / "dev") or "").strip()
+            if number and number != device and number not in found:
+                found.append(number)
+                waiting.append(number)
+    return found
+
+
+def _directly_below(node: Path, sys: Path) -> list[Path]:
+    try:
+        if backing_file := read(node / "loop/backing_file"):
+            # A deleted backing file, as HTCondor's own are, still shows the directory that it was in.
+            number = os.stat(os.path.dirname(backing_file)).st_dev
+            return [sys / f"dev/block/{os.major(number)}:{os.minor(number)}"]
+        return list((node / "slaves").iterdir())
+    except (OSError, ValueError):
+        return []
+
+
+def count_once(io: Mapping[str, Usage], stacks: Mapping[str, Sequence[str]]) -> Usage:
+    """Each device counts only what it carried beyond the devices stacked on it.
+
+    So a mirror's copies and the layers of LVM count once, and direct use of a disk that also carries a
+    volume is not lost. Whether the kernel charges the lower layers at all makes no difference.
+    """
+    own: dict[str, dict[str, int]] = {}
+    for device in sorted(io, key=lambda name: -len(stacks.get(name, ()))):  # upper devices first
+        above = [figures for upper, figures in own.items() if device in stacks.get(upper, ())]
+        own[device] = {
+            key: max(0, value - sum(figures.get(key, 0) for figures in above))
+            for key, value in vars(io[device]).items()
+            if value is not None
+        }
+    return sum((Usage(**figures) for figures in own.values()), NO_IO)

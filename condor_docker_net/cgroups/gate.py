@@ -1,0 +1,37 @@
+"""Keeping a container's block I/O on cgroup v1.
+
+There a parent's figures are a sum over its living children, so a container's vanish when Docker removes its
+cgroup. The container must therefore sit in the parent itself, from before its first instruction. Nothing calls
+us between runc's making the cgroup and that instruction, so we freeze the parent: runc's first process stops
+as it joins, and we move it.
+"""
+
+from . import stats
+from .parent import Parent
+
+
+def is_needed(parent: Parent) -> bool:
+    return not parent.layout.is_v2 and {"blkio", "freezer"} <= parent.layout.mounts.keys()
+
+
+def close(parent: Parent) -> None:
+    parent.make("freezer")
+    (parent.directory("freezer") / "freezer.state").write_text("FROZEN")
+
+
+def is_closed(parent: Parent) -> bool:
+    return is_needed(parent) and stats.read(parent.directory("freezer") / "freezer.self_freezing") == "1\n"
+
+
+def catch(parent: Parent) -> bool:
+    """Move up whatever has joined a child; False if nothing has yet."""
+    directory = parent.directory("blkio")
+    pids = [pid for file in directory.glob("*/cgroup.procs") for pid in (stats.read(file) or "").split()]
+    for pid in pids:
+        (directory / "cgroup.procs").write_text(pid)
+    return bool(pids)
+
+
+def release(parent: Parent) -> None:
+    if is_closed(parent):
+        (parent.directory("freezer") / "freezer.state").write_text("THAWED")

@@ -1,0 +1,160 @@
+"""The cgroup above a job's own. HTCondor and Docker remove theirs with the job; this one keeps the totals."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from ..errors import Error
+from ..values import Usage
+from . import devices, stats
+from .layout import UNIFIED, Layout, cgroups_of
+
+_KILL_SECONDS = 10
+_counting_disks: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class Memory:
+    anon: int  # anonymous plus shared
+    page_cache: int
+
+
+@dataclass(frozen=True)
+class Parent:
+    layout: Layout
+    path: PurePosixPath  # the same in every hierarchy
+
+    def directory(self, key: str) -> Path:
+        return self.layout.mounts[key] / self.path.relative_to("/")
+
+    def _file(self, controller: str, name: str) -> Path:
+        key = self.layout.key(controller)
+        return self.directory(key) / name if key in self.layout.mounts else Path("/nonexistent")
+
+    def _directories(self) -> set[Path]:
+        return {self.directory(key) for key in self.layout.mounts}
+
+    def make(self, *controllers: str) -> None:
+        """Safe to repeat. On v1, in the counting hierarchies and those named."""
+        if self.layout.is_v2:
+            self.directory(UNIFIED).mkdir(parents=True, exist_ok=True)
+            for ancestor in reversed(self.path.parents):
+                for controller in ("memory", "io", "cpu"):
+                    # One that cannot be had shows later, as a missing file and a named gap.
+                    _try_write(Parent(self.layout, ancestor)._file("", "cgroup.subtree_control"), f"+{controller}")
+            return
+        for key in self.layout.mounts.keys() & {"memory", "blkio", *controllers}:
+            self.directory(key).mkdir(parents=True, exist_ok=True)
+        # v1 counts nothing on a disk until some cgroup has had a rule for it; "no limit" is enough.
+        for number, sequence in devices.disks().items() - _counting_disks.items():
+            _try_write(self._file("blkio", "blkio.throttle.read_bps_device"), f"{number} 0")
+            _counting_disks[number] = sequence
+
+    def adopt(self, pid: int, starter: int, *, sockets: bool) -> None:
+        """See to it that a job's process is below us. Where HTCondor makes job cgroups it already is."""
+        keys = {self.layout.key("memory"), self.layout.key("blkio"), *([UNIFIED] if sockets else [])}
+        self.make(*keys)
+        now, starters = cgroups_of(pid), cgroups_of(starter)
+        for key in keys & self.layout.mounts.keys():
+            if now[key].is_relative_to(self.path):
+                self._copy_protection(now[key])
+            elif now[key] == starters[key]:
+                (self.directory(key) / "cgroup.procs").write_text(str(pid))
+            else:
+                raise Error(
+                    f"HTCondor put the job in the cgroup {now[key]}, outside {self.path}; "
+                    "after a change to BASE_CGROUP run condor_docker_net setup again"
+                )
+
+    def _copy_protection(self, inside: PurePosixPath) -> None:
+        """memory.low protects a cgroup only as far as its parent is protected."""
+        for child in inside.relative_to(self.path).parts[:1]:
+            if (low := stats.read(self._file("memory", f"{child}/memory.low"))) and low.strip() != "0":
+                _try_write(self._file("memory", "memory.low"), low)
+
+    def set_cpu_weight(self, weight: int) -> None:
+        """It is the parents that compete for CPU, so they need the weight that the job would have had."""
+        _try_write(self._file("cpu", "cpu.weight" if self.layout.is_v2 else "cpu.shares"), str(weight))
+
+    def io(self) -> dict[str, Usage] | None:
+        if self.layout.is_v2:
+            text = stats.read(self._file("io", "io.stat"))
+            return None if text is None else stats.parse_io_stat(text)
+        sizes = stats.read(self._file("blkio", "blkio.throttle.io_service_bytes_recursive"))
+        counts = stats.read(self._file("blkio", "blkio.throttle.io_serviced_recursive"))
+        return None if sizes is None or counts is None else stats.parse_blkio(sizes, counts)
+
+    def memory_peak(self) -> int | None:
+        name = "memory.peak" if self.layout.is_v2 else "memory.max_usage_in_bytes"  # v2: Linux 5.19
+        text = stats.read(self._file("memory", name))
+        return int(text) if text else None
+
+    def memory(self) -> Memory | None:
+        values = stats.parse_keyed(stats.read(self._file("memory", "memory.stat")) or "")
+        keys = ("anon", "shmem", "file") if self.layout.is_v2 else ("total_rss", "total_shmem", "total_cache")
+        if not values.keys() >= set(keys):
+            return None
+        anon, shared, cache = (values[key] for key in keys)
+        return Memory(anon + shared, cache - shared)
+
+    def processes(self) -> set[int]:
+        lists = (stats.read(cgroup / "cgroup.procs") for cgroup in _tree(self._file("memory", "")))
+        return {pid for text in lists for pid in map(int, (text or "").split()) if pid}
+
+    def kill(self) -> None:
+        """End what is left of the job. HTCondor cannot after a crash: it looks under the new starter's pid."""
+        deadline = time.monotonic() + _KILL_SECONDS
+        while (pids := self.processes()) and time.monotonic() < deadline:
+            if not _try_write(self._file("memory", "cgroup.kill"), "1"):  # v2: Linux 5.14
+                for pid in pids:
+                    self._kill_member(pid)
+                for cgroup in _tree(self._file("freezer", "")):  # a suspended job cannot even die
+                    _try_write(cgroup / "freezer.state", "THAWED")
+            time.sleep(0.01)
+
+    def _kill_member(self, pid: int) -> None:
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+            pidfd = os.pidfd_open(pid)
+            try:
+                if cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path):  # not a reused pid
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            finally:
+                os.close(pidfd)
+
+    def remove(self) -> None:
+        """Safe to repeat. Tries every hierarchy, then reports what stayed."""
+        failures = []
+        for directory in self._directories():
+            for cgroup in _tree(directory):
+                try:
+                    cgroup.rmdir()
+                except FileNotFoundError:
+                    pass
+                except OSError as error:
+                    failures.append(f"{cgroup}: {error.strerror}")
+        if failures:
+            raise Error(f"cannot remove the cgroup {failures[0]}")
+
+    def children(self) -> set[str]:
+        names: set[str] = set()
+        for directory in self._directories():
+            names.update(next(os.walk(directory), ("", [], []))[1])
+        return names
+
+
+def _tree(top: Path) -> Iterator[Path]:
+    """A cgroup and all below it, deepest first."""
+    return (Path(directory) for directory, _, _ in os.walk(top, topdown=False))
+
+
+def _try_write(path: Path, text: str) -> bool:
+    try:
+        with open(path, "wb", buffering=0, opener=lambda name, _: os.open(name, os.O_WRONLY)) as file:
+            file.write(text.encode())
+    except OSError:
+        return False
+    return True

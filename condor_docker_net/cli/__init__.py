@@ -1,0 +1,1 @@
+"""The commands. They parse and print; the other rooms do the work."""

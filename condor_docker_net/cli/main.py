@@ -1,0 +1,106 @@
+"""`condor_docker_net VERB`. Each verb imports what it needs, so that `status` starts quickly."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from .. import __version__
+from ..errors import Error
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="condor_docker_net",
+        description="A network namespace and exact network, block I/O and memory totals for every HTCondor job.",
+        epilog="Exit status: 0 success, 1 failure, 2 usage.",
+    )
+    top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    verbs = top.add_subparsers(dest="verb", metavar="VERB", required=True)
+
+    def verb(name: str, summary: str) -> argparse.ArgumentParser:
+        return verbs.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+
+    setup = verb("setup", "install the hooks, drop-ins and daemon on this host; safe to repeat")
+    setup.add_argument(
+        "--role",
+        type=str.lower,
+        choices=("ep", "ap", "both"),
+        help="execute point, access point or both (default: what DAEMON_LIST says)",
+    )
+    setup.add_argument("--dry-run", action="store_true", help="print the files instead of writing them")
+    setup.set_defaults(run=_setup)
+
+    doctor = verb("doctor", "check this host, and say how to mend what is wrong")
+    doctor.set_defaults(run=_doctor)
+    status = verb("status", "show the jobs on this node, with their addresses and totals")
+    status.set_defaults(run=_status)
+    for reporter in (doctor, status):
+        reporter.add_argument("--json", action="store_true", help="print JSON")
+
+    daemon = verb("daemon", "run the daemon in the foreground; systemd or condor_master does this for you")
+    daemon.add_argument("--log", type=Path, metavar="FILE", help="log to FILE instead of standard error")
+    daemon.set_defaults(run=_daemon)
+    return top
+
+
+def main() -> int:
+    options = parser().parse_args()
+    try:
+        status: int = options.run(options)
+    except (Error, OSError) as error:
+        if not isinstance(error, BrokenPipeError):
+            for line in str(error).splitlines():
+                print(f"condor_docker_net {options.verb}: {line}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _setup(options: argparse.Namespace) -> int:
+    from ..install import host, setup
+    from ..paths import ENTER_HELPER
+
+    this = host.inspect(need_htcondor=not options.dry_run)
+    roles = {"ep", "ap"} if options.role == "both" else {options.role} if options.role else host.roles(this.config)
+    if not options.dry_run:
+        for line in setup.apply(this, roles):
+            print(line)
+        return 0
+    for file in setup.plan(this, roles):
+        print(f"==> {file.path} <==" + ("" if file.is_code else f"\n{file.text}"))
+    if setup.wants_helper(this, roles):
+        print(f"==> {ENTER_HELPER} <==")
+    return 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from ..install import doctor
+
+    findings = doctor.examine()
+    if options.json:
+        print(json.dumps([vars(finding) for finding in findings], indent=2))
+    else:
+        for finding in findings:
+            print(f"{finding.level:8} {finding.check + ':':11} {finding.text}")
+    return int(any(finding.level == doctor.PROBLEM for finding in findings))
+
+
+def _status(options: argparse.Namespace) -> int:
+    from .. import status
+    from . import table
+
+    report = status.fetch()
+    if options.json:
+        print(json.dumps(report["jobs"], indent=2))
+    else:
+        print(table.of_jobs(report["jobs"]))
+    for text in (*report["problems"], *report["warnings"]):
+        print(f"condor_docker_net status: {text}", file=sys.stderr)
+    return 0
+
+
+def _daemon(options: argparse.Namespace) -> int:
+    from ..daemon import main as daemon
+
+    daemon.run(options.log)
+    return 0

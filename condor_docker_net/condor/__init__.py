@@ -1,0 +1,1 @@
+"""HTCondor as we speak to it: knobs, ads, chirp and the table of attributes."""

@@ -1,0 +1,65 @@
+"""HTCondor's configuration on this node."""
+
+import json
+import re
+import shutil
+import sys
+from dataclasses import dataclass, field
+
+from ..errors import Error
+from ..hooks.protocol import HOOK_KEYWORD
+from ..system import PATH, run_program
+
+SITE_HOOKS = ("PREPARE_JOB_BEFORE_TRANSFER", "UPDATE_JOB_INFO", "JOB_EXIT")
+_FOR_HOOKS = re.compile(
+    r"USER_JOB_WRAPPER|DOCKER|DOCKER_NET_ON_FAILURE|CHIRP_DELAYED_UPDATE_PREFIX"
+    r"|STARTER_(DEFAULT_)?JOB_HOOK_KEYWORD|\w+_HOOK_(PREPARE_JOB|UPDATE_JOB_INFO|JOB_EXIT)\w*"
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    """Both views have upper-case names, and STARTER.X already in the place of X."""
+
+    site: dict[str, str] = field(default_factory=dict)  # as it would be without our drop-ins
+    effective: dict[str, str] = field(default_factory=dict)
+    version: tuple[int, ...] = ()
+
+    def words(self, name: str) -> list[str]:
+        return re.findall(r"[^\s,]+", self.site.get(name, ""))
+
+    def is_true(self, name: str) -> bool:
+        return self.site.get(name, "").lower() in ("true", "t", "1")
+
+    def site_hooks(self, kind: str) -> list[str]:
+        """The site's knobs that define a starter hook of this kind."""
+        names = (name for name, value in self.site.items() if value and name.endswith(f"_HOOK_{kind}"))
+        return sorted(name for name in names if not name.startswith(f"{HOOK_KEYWORD}_"))
+
+    def for_hooks(self) -> dict[str, str]:
+        return {name: value for name, value in self.site.items() if _FOR_HOOKS.fullmatch(name)}
+
+
+def is_installed() -> bool:
+    return shutil.which("condor_version", path=PATH) is not None
+
+
+def load() -> Config:
+    if not is_installed():
+        raise Error("HTCondor is not installed: condor_version is not on the PATH")
+    try:
+        site, effective = json.loads(run_program(sys.executable, "-I", "-m", f"{__package__}.dump"))
+        banner = run_program("condor_version")
+    except Error as error:
+        cause = str(error).removeprefix(f"{sys.executable} failed: ")
+        raise Error(f"cannot read HTCondor's configuration: {cause}") from None
+    version = re.search(r"(\d+)\.(\d+)\.(\d+)", banner)
+    if not version:
+        raise Error(f"cannot tell HTCondor's version from {banner!r}")
+    return Config(_as_starter(site), _as_starter(effective), tuple(map(int, version.groups())))
+
+
+def _as_starter(knobs: dict[str, object]) -> dict[str, str]:
+    values = {name.upper(): str(value).strip() for name, value in knobs.items()}
+    prefix = "STARTER."
+    return values | {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}

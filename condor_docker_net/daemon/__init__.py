@@ -1,0 +1,1 @@
+"""The root daemon: its socket, who may ask what, a run's life, sampling and recovery."""

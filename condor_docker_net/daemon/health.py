@@ -1,0 +1,64 @@
+"""Whether this node can count a job. While it cannot, the machine ad says why and no job matches."""
+
+import asyncio
+import time
+
+from ..condor import config, conflicts, knobs
+from ..errors import Error
+from ..network import addresses, probe, uplink
+from . import wiring
+from .node import Node
+from .run import Run
+
+_PAUSE_SECONDS = 10
+
+
+def problems(node: Node) -> list[str]:
+    found = node.problems.texts()
+    subnet = node.settings.subnet
+    if len(node.addresses) >= addresses.capacity(subnet):
+        try:
+            addresses.next_free(subnet, node.addresses, None)  # some may be from an earlier subnet
+        except Error as error:
+            found.append(str(error))
+    if limit := probe.exhausted_limit(node.settings.enter):
+        found.append(limit)
+    return found
+
+
+async def reload(node: Node) -> None:
+    """Read the configuration. Runs under way keep what they began with."""
+    async with node.config_lock:
+        try:
+            node.config = await asyncio.to_thread(config.load)
+        except Error as error:
+            node.problems.set("configuration", str(error))
+            return
+        node.settings, errors = knobs.read(node.config.site)
+        errors += conflicts.find(node.config, node.settings)
+        node.problems.set("configuration", "; ".join(errors))
+        node.warnings.set("knobs", "; ".join(knobs.unknown(node.config.site)))
+        await check_network(node)
+        await check_namespaces(node)
+
+
+async def check_network(node: Node) -> None:
+    node.uplink = await asyncio.to_thread(uplink.survey)
+    clashes = node.uplink.clashes(node.settings.subnet, node.settings.subnet6)
+    node.problems.set("subnet", "; ".join(clashes))
+    await wiring.ensure_firewall(node)
+
+
+async def check_namespaces(node: Node) -> None:
+    node.problems.set("namespaces", await asyncio.to_thread(probe.try_entering, node.settings.enter))
+
+
+async def after_failure(node: Node, run: Run, reason: str) -> None:
+    """An evicted job would match here again at once. Only our own test decides, as a job can fake a failure."""
+    if run.is_container:
+        node.problems.set("docker", f"cannot connect Docker jobs: {reason}")
+        await asyncio.sleep(_PAUSE_SECONDS)
+        node.problems.set("docker", None)
+    elif time.monotonic() - node.probed > 1:
+        node.probed = time.monotonic()
+        await check_namespaces(node)

@@ -1,0 +1,208 @@
+"""A run's beginning and end. Each step is safe to repeat, because a crash may have cut it short."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import secrets
+import signal
+import time
+
+from ..cgroups import naming, slices
+from ..condor import ads, chirp, postcmd
+from ..errors import Error
+from ..network import links, namespaces
+from ..values import Universe
+from . import journal, meter, processes, publishing, recording, wiring
+from .node import Node
+from .processes import Peer
+from .run import Run
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 60
+_STALLED_SECONDS = 5
+
+
+def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: bytes) -> str:
+    """Register the run. Returns the changes to the starter's job ad."""
+    starter = peer.parent
+    ad, slot = ads.parse(job_ad), ads.parse(slot_ad)
+    changes, gaps = postcmd.changes(ad, postcmd.site_allows(node.config, slot, ad))
+    digest = hashlib.sha256(job_ad).hexdigest()
+    if known := node.by_starter.get(starter):
+        if known.ad_digest != digest:
+            raise Error(f"the starter already runs {known}")
+        return changes
+    request = ads.read_request(slot, ad)
+    base = naming.base(node.layout, node.config.site.get("BASE_CGROUP", ""), starter)
+    node.cgroup_bases.add(base)
+    run = Run(
+        id=secrets.token_hex(5),
+        job=request.job,
+        uid=peer.uid,
+        starter=starter,
+        starter_birth=processes.birth(starter) or 0,
+        started=time.time(),
+        ad_digest=digest,
+        mode=None if request.job.universe == Universe.VM else ads.choose_mode(node.settings.mode, slot, ad),
+        privileged=node.settings.enter == "privileged",
+        cgroup=str(base / naming.LEAF.format(starter)),
+        earlier=request.earlier,
+        fallback=request.fallback,
+        services=request.services,
+        loopback_ports=list(node.settings.loopback_ports),
+        gaps=[*request.gaps, *gaps],
+    )
+    try:
+        run.chirp = _checked_chirp(starter, chirp_config)
+    except Error as error:
+        run.add_gap(f"the job ad gets no totals: {error}")
+    node.parent(run).remove()  # an earlier starter may have had this pid
+    journal.save(run)
+    track(node, run)
+    node.spawn(recording.record(node, [run]))
+    if run.job.universe == Universe.VM:
+        run.add_gap("nothing was counted: VM universe jobs run untouched")
+        publishing.start_sampling(node, run)
+    log.info("%s of %s is run %s on %s", run, run.job.owner, run.id, run.job.slot)
+    return changes
+
+
+def _checked_chirp(starter: int, config: bytes) -> chirp.Endpoint:
+    if not config:
+        raise Error("chirp is off for it (WantDelayedUpdates or ENABLE_CHIRP_DELAYED is false)")
+    endpoint = chirp.parse_config(config)
+    if not processes.listens_on(starter, endpoint.host, endpoint.port):
+        raise Error("its chirp configuration does not name its starter")
+    return endpoint
+
+
+def track(node: Node, run: Run) -> None:
+    """Take a new or recovered run in. Its starter's death is the backstop for every step that was missed."""
+    node.runs[run.id] = run
+    if run.link and not run.cleaned:
+        node.addresses.add(run.link.address)
+    if run.endpoint:
+        node.by_endpoint[run.endpoint] = run
+    with contextlib.suppress(ProcessLookupError):
+        run.starter_pidfd = os.pidfd_open(run.starter)
+    if run.starter_pidfd is None or processes.birth(run.starter) != run.starter_birth:
+        _starter_ended(node, run)
+    else:
+        node.by_starter[run.starter] = run
+        asyncio.get_running_loop().add_reader(run.starter_pidfd, _starter_ended, node, run)
+
+
+def _starter_ended(node: Node, run: Run) -> None:
+    if run.starter_pidfd is not None:
+        asyncio.get_running_loop().remove_reader(run.starter_pidfd)
+        os.close(run.starter_pidfd)
+        run.starter_pidfd = None
+    if node.by_starter.get(run.starter) is run:
+        del node.by_starter[run.starter]
+    node.spawn(settle(node, run))
+
+
+def give_up(node: Node, run: Run, reason: str) -> bool:
+    """The job cannot be counted. Send it back to idle, or return False if the admin would rather run it."""
+    log.error("cannot connect %s: %s", run, reason)
+    run.gave_up = True
+    run.add_gap(f"{'not all was' if run.connected else 'nothing was'} counted: {reason}")
+    journal.save(run)
+    if node.settings.on_failure == "run":
+        publishing.start_sampling(node, run)
+        return False
+    if run.starter_pidfd is not None:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(run.starter_pidfd, signal.SIGQUIT)  # a fast shutdown
+    return True
+
+
+async def finish(node: Node, run: Run) -> None:
+    """Make the totals final, in the ledger and then in the job ad."""
+    async with run.lock:
+        if run.ended is None:
+            await _stop(node, run)
+            meter.read_all(node, run)
+            meter.name_missing(run)
+            run.ended = time.time()
+            if run.sampler:
+                run.sampler.cancel()
+            journal.save(run)
+            log.info("%s ended: %s", run, run.usage)
+    await recording.record(node, [run])
+    await publishing.publish(run)
+
+
+async def _stop(node: Node, run: Run) -> None:
+    """Nothing of the job outlives its final totals, so having them read early gains nobody anything."""
+    parent = node.parent(run)
+    try:
+        if parent.processes():
+            await asyncio.to_thread(parent.kill)
+        if run.link_ready:
+            if not run.is_container and namespaces.is_pinned(run.namespace):
+                await _drain(run)
+            await asyncio.to_thread(links.cut, run.link_name)
+    except (Error, OSError) as error:
+        log.error("%s: %s", run, error)
+
+
+async def _drain(run: Run) -> None:
+    """A job may exit with data still in its sockets. On the node's own network that would be delivered."""
+    began = progressed = time.monotonic()
+    least = None
+    while unsent := namespaces.unsent_bytes(run.namespace):
+        now = time.monotonic()
+        if least is None or unsent < least:
+            least, progressed = unsent, now
+        if now - progressed > _STALLED_SECONDS or now - began > _DRAIN_SECONDS:
+            log.warning("%s: %d bytes that it had sent were not delivered", run, unsent)
+            return
+        await asyncio.sleep(0.05)
+
+
+async def settle(node: Node, run: Run) -> None:
+    """Do whatever an ended run still lacks. The housekeeping calls this again until nothing is left."""
+    if run.ended is None:
+        await finish(node, run)
+    async with run.lock:
+        if run.id not in node.runs:
+            return
+        if not run.cleaned:
+            await _clean_up(node, run)
+        if run.cleaned and run.recorded and run.starter_pidfd is None:
+            async with node.ledger_lock:  # whoever is recording may yet save the journal entry
+                journal.forget(run)
+                del node.runs[run.id]
+
+
+async def _clean_up(node: Node, run: Run) -> None:
+    await run.relays.close()
+    if run.host_ports:
+        await wiring.ensure_firewall(node)
+    parent = node.parent(run)
+    successor = node.by_starter.get(run.starter, run) is not run and not run.slice
+    steps = [
+        lambda: links.delete(run.link_name) if run.link else None,
+        lambda: namespaces.unpin(run.namespace),
+        lambda: run.hosts_file.unlink(missing_ok=True),
+        *([] if successor else [parent.kill]),
+        *([lambda: slices.stop(run.slice or "")] if run.slice else []),
+        *([] if successor else [parent.remove]),
+    ]
+    failures = []
+    async with node.cleaning:
+        for step in steps:
+            try:
+                await asyncio.to_thread(step)
+            except (Error, OSError) as error:
+                failures.append(str(error))
+    node.warnings.set(run.id, (failures and f"cannot clean up after {run} yet: {'; '.join(failures)}") or None)
+    if not failures:
+        run.cleaned = True
+        node.addresses.discard(run.link.address if run.link else "")
+        node.by_endpoint.pop(run.endpoint or "", None)
+        journal.save(run)

@@ -1,0 +1,89 @@
+"""Reading a run's counters, and naming what they cannot tell."""
+
+import contextlib
+
+from ..cgroups import devices
+from ..network import links, namespaces, socket_counters
+from ..values import NO_TRAFFIC, Usage
+from . import processes
+from .node import Node
+from .run import Run
+
+_NOTICEABLE_BYTES = 1 << 20
+_ENTERING_SECONDS = 10
+
+
+def read_memory(node: Node, run: Run) -> None:
+    """Memory in use has no counter, so this is read more often than the rest."""
+    if memory := node.parent(run).memory():
+        run.usage |= Usage(memory_peak_anon=memory.anon or None)
+        run.page_cache_peak = max(run.page_cache_peak, memory.page_cache)
+
+
+def read_all(node: Node, run: Run) -> None:
+    if run.connected:
+        read_traffic(run)
+        _read_cgroup(node, run)
+
+
+def read_traffic(run: Run) -> None:
+    if run.link_ready:
+        if traffic := links.traffic(run.link_name):
+            run.usage |= run.earlier_links + traffic
+        else:
+            run.add_gap("the job's interface was deleted: network totals end at the last sample")
+    elif run.socket_map:
+        run.usage |= socket_counters.traffic(run.socket_map) or Usage()
+    elif run.mode == "none":
+        run.usage |= NO_TRAFFIC
+    for port in sorted(run.relays.used_ports.intersection(run.loopback_ports)):
+        run.add_gap(f"traffic through the node's loopback port {port} is not counted")
+
+
+def _read_cgroup(node: Node, run: Run) -> None:
+    parent = node.parent(run)
+    read_memory(node, run)
+    run.usage |= Usage(memory_peak=parent.memory_peak() or None)
+    if (io := parent.io()) is None:
+        return
+    for device, figures in io.items():
+        # The kernel forgets a device that is removed, such as a job's own volume; we keep what we saw.
+        if figures.reads or figures.writes:
+            run.device_io[device] = run.device_io.get(device, Usage()) | figures
+            if device not in run.device_stacks:
+                run.device_stacks[device] = devices.below(device)
+    run.usage |= devices.count_once(run.device_io, run.device_stacks)
+    # Page cache that the job did not read from a disk is, on most nodes, what it wrote.
+    if not node.layout.is_v2 and run.page_cache_peak - (run.usage.read_bytes or 0) > _NOTICEABLE_BYTES:
+        run.add_gap("BlkioWriteBytes may lack buffered writes, which cgroup v1 does not charge to the job")
+
+
+def look_for_strays(node: Node, run: Run) -> None:
+    """A process of the job on the node's own network. Each wrapper is one, but only for a moment."""
+    if run.is_container or not run.link_ready:
+        return
+    strays = set()
+    for pid in node.parent(run).processes():
+        with contextlib.suppress(OSError):
+            if namespaces.is_ours(pid):
+                strays.add(pid)
+    if any(processes.age(pid) > _ENTERING_SECONDS for pid in strays & run.strays):
+        run.add_gap("a process of the job ran outside its namespace, and its traffic is not counted")
+    run.strays = strays
+
+
+def name_missing(run: Run) -> None:
+    """At the end, each total that is undefined gets its reason."""
+    if not run.connected:
+        if not any(gap.startswith("nothing was counted") for gap in run.gaps):
+            run.add_gap("nothing was counted: the job did not start, or did not go through the job wrapper")
+        return
+    reasons = {
+        "network_in": "the network totals could not be read",
+        "write_bytes": "block I/O is not counted: the job's cgroup has no I/O controller",
+        "memory_peak": "MemoryPeakBytes is unknown: the job's cgroup has no high-water mark (v2: Linux 5.19)",
+        "memory_peak_anon": "MemoryPeakAnonBytes is unknown: the job ended before the first sample",
+    }
+    for field, reason in reasons.items():
+        if getattr(run.usage, field) is None:
+            run.add_gap(reason)

@@ -1,0 +1,82 @@
+"""What the daemon knows: its configuration, its runs, and what is wrong."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from pathlib import PurePosixPath
+from typing import Any
+
+from ..cgroups.layout import Layout
+from ..cgroups.parent import Parent
+from ..condor.config import Config
+from ..condor.knobs import Settings
+from ..network.firewall import Firewall
+from ..network.uplink import Uplink
+from .run import Run
+
+log = logging.getLogger(__name__)
+
+
+class Findings:
+    """What is wrong, by topic. Each change is logged once."""
+
+    def __init__(self) -> None:
+        self._texts: dict[str, str] = {}
+
+    def set(self, topic: str, text: str | None) -> None:
+        if text and text != self._texts.get(topic):
+            log.error("%s", text)
+            self._texts[topic] = text
+        elif not text and (old := self._texts.pop(topic, None)):
+            log.info("no longer: %s", old)
+
+    def __contains__(self, topic: str) -> bool:
+        return topic in self._texts
+
+    def texts(self) -> list[str]:
+        return list(self._texts.values())
+
+
+class Node:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.config = Config()
+        self.settings = Settings()
+        self.uplink = Uplink()
+        self.firewall = Firewall()
+        self.problems = Findings()  # these keep new jobs away
+        self.warnings = Findings()
+
+        self.runs: dict[str, Run] = {}
+        self.by_starter: dict[int, Run] = {}  # only while the starter lives
+        self.by_endpoint: dict[str, Run] = {}
+        self.unreadable: set[str] = set()  # ids of runs whose journal we cannot read, and so leave alone
+        self.addresses: set[str] = set()
+        self.last_address: str | None = None
+        self.cgroup_bases: set[PurePosixPath] = set()
+        self.probed = 0.0
+
+        self.config_lock = asyncio.Lock()  # a job that starts after condor_reconfig waits for the new settings
+        self.firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one
+        self.ledger_lock = asyncio.Lock()  # nor an open run be written after its final record
+        self.docker_lock = asyncio.Lock()  # two first jobs would each make our Docker network
+        self.cleaning = asyncio.Semaphore(2)  # deleting a link takes long; leave threads for starting jobs
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def wants_ipv6(self) -> bool:
+        return self.uplink.has_ipv6 if self.settings.ipv6 is None else self.settings.ipv6
+
+    def parent(self, run: Run) -> Parent:
+        return Parent(self.layout, PurePosixPath(run.cgroup))
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background step failed", exc_info=error)

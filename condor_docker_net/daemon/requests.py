@@ -1,0 +1,235 @@
+"""The verbs, and who may use which.
+
+No request names a run. A hook's run is that of the starter whose child it is, so nobody can ask for another's.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from pathlib import PurePosixPath
+
+from .. import __version__
+from ..cgroups.layout import cgroups_of
+from ..condor import attributes
+from ..errors import BadRequest, Error
+from ..hooks import protocol
+from . import containers, health, journal, life, meter, processes, vanilla
+from .node import Node
+from .processes import Peer
+from .run import Run
+from .server import Reply, refusal
+
+log = logging.getLogger(__name__)
+
+_FINISH_SECONDS = 100
+
+
+async def handle(node: Node, peer: Peer, verb: bytes, arguments: list[bytes]) -> Reply:
+    name = verb[:40].decode(errors="replace")
+    handler, count = _VERBS.get(name, (None, None))
+    if not handler:
+        return refusal(f"bad request: there is no verb {name!r}")
+    if count is not None and len(arguments) != count:
+        return refusal(f"bad request: {name} takes {count} arguments")
+    try:
+        return await handler(node, peer, arguments)
+    except BadRequest as error:
+        return Reply(protocol.HOLD, [str(error).encode(errors="replace")])
+    except (Error, OSError) as error:
+        return refusal(str(error))
+    except Exception as error:
+        log.exception("cannot answer %s", name)
+        return refusal(f"the daemon failed: {error!r}")
+
+
+# For everybody
+
+
+async def _health(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    return Reply(protocol.OK, ["; ".join(health.problems(node)).encode(errors="replace"), __version__.encode()])
+
+
+async def _site(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    async with node.config_lock:
+        if not node.config.site:
+            raise Error("the configuration has not been read")
+        return Reply(protocol.OK, [os.fsencode(text) for knob in node.config.for_hooks().items() for text in knob])
+
+
+async def _status(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    jobs = []
+    for run in [run for run in node.runs.values() if run.ended is None]:
+        if peer.uid == 0 and run.ended is None:  # users get the last sample, and so cannot keep us busy
+            meter.read_all(node, run)
+            await asyncio.sleep(0)
+        job = run.job
+        names = {
+            "GlobalJobId": job.global_id,
+            "ClusterId": job.cluster,
+            "ProcId": job.proc,
+            "Owner": job.owner,
+        }
+        place = {"Slot": job.slot, "Interface": run.link_name if run.link_ready else None}
+        jobs.append(names | place | attributes.of_run(run.record()))
+    report = {"version": __version__, "problems": health.problems(node), "warnings": node.warnings.texts()}
+    return Reply(protocol.OK, [json.dumps(report | {"jobs": jobs}).encode()])
+
+
+# For root and the startd
+
+
+async def _reload(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    if peer.uid != 0 and not processes.is_startd(peer.parent):
+        raise Error("only root and the startd may have the configuration read again")
+    await health.reload(node)
+    return Reply(protocol.OK)
+
+
+async def _restart(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    """Stop; systemd or condor_master then starts whichever version is installed."""
+    if peer.uid != 0:
+        raise Error("only root may restart the daemon")
+    return Reply(protocol.OK, after=lambda: signal.raise_signal(signal.SIGTERM))
+
+
+# For the hooks
+
+
+async def _prepare(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    if not peer.starter or not peer.on_host_network or not processes.is_startd(peer.grandparent):
+        return Reply(protocol.PASS)  # a user's own HTCondor, perhaps, that reads the node's configuration
+    async with node.config_lock:
+        if peer.starter not in node.by_starter and (problems := health.problems(node)):
+            raise Error("; ".join(problems))
+        return Reply(protocol.OK, [life.begin(node, peer, *arguments).encode()])
+
+
+def _run_of_hook(node: Node, peer: Peer) -> Run:
+    if not peer.on_host_network or not (run := node.by_starter.get(peer.starter or 0)):
+        raise Error("only the hooks of a running job may ask that")
+    return run
+
+
+def _is_unregistered(node: Node, peer: Peer) -> bool:
+    """A job that began before we were installed, or that DOCKER_NET_ON_FAILURE = run let through."""
+    return peer.starter not in node.by_starter
+
+
+async def _connecting(node: Node, run: Run, step: Callable[[], Awaitable[Reply]], *, evict: bool = True) -> Reply:
+    async with run.lock:
+        if run.ended is not None:
+            raise Error(f"{run} has ended")
+        try:
+            return await step()
+        except Exception as error:
+            if not evict:
+                raise
+            if not isinstance(error, Error | OSError):
+                log.exception("cannot connect %s", run)
+            return _give_up(node, run, str(error))
+
+
+def _give_up(node: Node, run: Run, reason: str) -> Reply:
+    node.spawn(health.after_failure(node, run, reason))
+    evicted = life.give_up(node, run, reason)
+    return Reply(protocol.EVICTED, [reason.encode(errors="replace")]) if evicted else Reply(protocol.PASS)
+
+
+async def _enter(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    if _is_unregistered(node, peer):
+        return Reply(protocol.PASS)
+    run = _run_of_hook(node, peer)
+    is_session = arguments[0] == b"session"
+    if run.is_container or (is_session and run.gave_up):
+        return Reply(protocol.PASS)  # an sshd that hands over to `docker exec`, or joins an uncounted job
+    return await _connecting(node, run, lambda: vanilla.enter(node, run, peer), evict=not is_session)
+
+
+async def _offer(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    run = node.by_starter.get(peer.grandparent)
+    if not run or peer.uid != run.uid or run.privileged or run.is_container or run.mode != "nat":
+        raise Error("only the wrapper of a starting job may offer a namespace")
+    return await _connecting(node, run, lambda: vanilla.offer(node, run, peer), evict=False)
+
+
+async def _join(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    run = _run_of_hook(node, peer)
+    if not run.privileged or not run.link_ready or run.ended is not None:
+        raise Error(f"{run} has no namespace for the helper")
+    return vanilla.hand_over(node, run, peer)
+
+
+async def _failed(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    if _is_unregistered(node, peer):
+        return Reply(protocol.PASS)
+    return _give_up(node, node.by_starter[peer.parent], arguments[0][:300].decode(errors="replace"))
+
+
+async def _exec_failed(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    if run := node.by_starter.get(peer.starter or 0):
+        program, number = arguments[0][:500].decode(errors="replace"), int(arguments[1][:4])
+        run.hold_reason = f"Failed to execute '{program}': (errno={number}: '{os.strerror(number)}')"
+        journal.save(run)
+    return Reply(protocol.OK)
+
+
+def _run_of_docker(node: Node, peer: Peer) -> Run:
+    run = _run_of_hook(node, peer)
+    if peer.uid == run.uid:
+        raise Error("only the starter's own docker command may ask that")
+    return run
+
+
+async def _docker_create(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    async def step() -> Reply:
+        amended = await containers.create(node, run, [os.fsdecode(word) for word in arguments])
+        return Reply(protocol.OK, [os.fsencode(word) for word in amended])
+
+    if _is_unregistered(node, peer):
+        return Reply(protocol.PASS)
+    run = _run_of_docker(node, peer)
+    return await _connecting(node, run, step)
+
+
+async def _docker_start(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    async def step() -> Reply:
+        await containers.start(node, run)
+        return Reply(protocol.OK)
+
+    if _is_unregistered(node, peer):
+        return Reply(protocol.PASS)
+    run = _run_of_docker(node, peer)
+    if run.gave_up or not run.is_container:  # it was created without us
+        return Reply(protocol.PASS)
+    return await _connecting(node, run, step)
+
+
+async def _finish(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    run = _run_of_hook(node, peer)
+    if any(path.is_relative_to(PurePosixPath(run.cgroup)) for path in cgroups_of(peer.pid).values()):
+        raise Error("a job cannot finish its own run")
+    finishing = node.spawn(life.finish(node, run))
+    finishing.add_done_callback(lambda _: node.spawn(life.settle(node, run)))
+    await asyncio.wait([finishing], timeout=_FINISH_SECONDS)  # PostCmd has no timeout of its own
+    return Reply(protocol.OK)
+
+
+_VERBS: dict[str, tuple[Callable[[Node, Peer, list[bytes]], Awaitable[Reply]], int | None]] = {
+    "health": (_health, 0),
+    "site": (_site, 0),
+    "status": (_status, 0),
+    "reload": (_reload, 0),
+    "restart": (_restart, 0),
+    "prepare": (_prepare, 3),
+    "enter": (_enter, 1),
+    "offer": (_offer, 0),
+    "join": (_join, 0),
+    "failed": (_failed, 1),
+    "exec-failed": (_exec_failed, 2),
+    "docker-create": (_docker_create, None),
+    "docker-start": (_docker_start, 0),
+    "finish": (_finish, 0),
+}

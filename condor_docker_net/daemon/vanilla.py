@@ -1,0 +1,78 @@
+"""Connecting the jobs that go through the job wrapper."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+
+from ..errors import Error
+from ..hooks import protocol
+from ..network import hostnames, namespaces
+from ..system import replace_file
+from . import journal, life, publishing, wiring
+from .node import Node
+from .processes import Peer
+from .run import Run
+from .server import Reply
+
+
+async def enter(node: Node, run: Run, peer: Peer) -> Reply:
+    """The first wrapper, a restart from a checkpoint and an ssh session all come this way."""
+    if run.mode != "nat":
+        node.parent(run).adopt(peer.pid, run.starter, sockets=True)
+        wiring.count_at_sockets(node, run)
+        _let_in(node, run)
+        return Reply(protocol.OK)
+    if not run.link_ready:
+        if not run.privileged:
+            wiring.reserve_link(node, run)
+            return Reply(protocol.CREATE)
+        await _plug_in(node, run, None)
+    if run.privileged:
+        return Reply(protocol.HELPER)
+    return hand_over(node, run, peer)
+
+
+async def offer(node: Node, run: Run, peer: Peer) -> Reply:
+    """Take the caller's namespace for the run's, unless another wrapper was quicker."""
+    if not run.link_ready:
+        with namespaces.opened(namespaces.of_process(peer.pid)) as offered:
+            taken = {namespaces.identity(pin) for pin in run.namespace.parent.iterdir() if pin != run.namespace}
+            if peer.on_host_network or namespaces.identity(f"/proc/self/fd/{offered}") in taken:
+                raise Error("the offered namespace is not a new one")
+            await _plug_in(node, run, offered)
+    return Reply(protocol.OK)
+
+
+async def _plug_in(node: Node, run: Run, namespace: int | None) -> None:
+    link = wiring.reserve_link(node, run)
+    if Path("/etc/hosts").exists():
+        hosts = hostnames.private_hosts(link, node.config.site.get("FULL_HOSTNAME", ""))
+        replace_file(run.hosts_file, hosts, 0o644)
+    await asyncio.to_thread(namespaces.pin, namespace, run.namespace)
+    await wiring.make_link(node, run, run.namespace)
+    wiring.open_loopback(run, run.namespace)
+
+
+def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
+    """Give the caller what it needs to enter; when it hangs up, see whether it did."""
+
+    def verify() -> None:
+        with contextlib.suppress(OSError):  # it has ended
+            if run.ended is None and namespaces.is_ours(peer.pid):
+                life.give_up(node, run, "the job did not enter its namespace")
+
+    node.parent(run).adopt(peer.pid, run.starter, sockets=False)
+    _let_in(node, run)
+    descriptors = [os.open(run.namespace, os.O_RDONLY)]
+    if not run.privileged:
+        descriptors.append(namespaces.owner(descriptors[0]))
+    hosts = bytes(run.hosts_file) if run.hosts_file.exists() else b""
+    return Reply(protocol.OK, [hosts], descriptors, verify)
+
+
+def _let_in(node: Node, run: Run) -> None:
+    node.parent(run).set_cpu_weight(run.cpu_weight)
+    run.connected = True
+    journal.save(run)
+    publishing.start_sampling(node, run)

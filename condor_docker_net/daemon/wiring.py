@@ -1,0 +1,124 @@
+"""The parts of a run's network, for vanilla and Docker jobs alike."""
+
+import asyncio
+import logging
+import socket
+from ipaddress import IPv4Network, IPv6Network, ip_address
+from pathlib import Path
+
+from ..cgroups.layout import UNIFIED
+from ..errors import Error
+from ..network import addresses, firewall, forwarding, hostnames, iptables, links, relay, socket_counters
+from ..values import Usage
+from . import journal
+from .node import Node
+from .run import Run
+
+log = logging.getLogger(__name__)
+
+_DNS_PORT = 53
+
+
+def reserve_link(node: Node, run: Run) -> links.Link:
+    """Decided and journalled before anything is made, so that a crash leaves nothing unaccounted for."""
+    if not run.link:
+        address = node.last_address = addresses.next_free(node.settings.subnet, node.addresses, node.last_address)
+        node.addresses.add(address)
+        address6 = addresses.ipv6_twin(address, node.settings.subnet6) if node.wants_ipv6 else None
+        run.link = links.Link(run.link_name, address, address6, node.settings.mtu or node.uplink.mtu)
+        journal.save(run)
+    return run.link
+
+
+async def make_link(node: Node, run: Run, namespace: Path | None) -> links.Link:
+    """Replaces the link that an interrupted attempt or an earlier container left, and keeps its totals."""
+    link = reserve_link(node, run)
+    if run.link_ready:
+        usage = run.usage | (run.earlier_links + (links.traffic(link.name) or Usage()))
+        run.usage = usage
+        run.earlier_links = Usage(usage.network_in, usage.network_out, usage.packets_in, usage.packets_out)
+        run.link_ready = False
+        journal.save(run)
+    if links.exists(link.name):
+        await asyncio.to_thread(links.delete, link.name)
+    await asyncio.to_thread(links.create, link, f"job {run.job}", namespace)
+    run.link_ready = True
+    journal.save(run)
+    return link
+
+
+def count_at_sockets(node: Node, run: Run) -> None:
+    """For a job that has no link of ours."""
+    if run.mode == "host":
+        run.host_address = node.uplink.address
+    if UNIFIED not in node.layout.mounts:
+        run.add_gap("traffic without a namespace is counted only where cgroup v2 is mounted")
+    elif not run.socket_map:
+        parent = node.parent(run)
+        parent.make(UNIFIED)
+        try:
+            run.socket_map = socket_counters.attach(parent.directory(UNIFIED))
+        except Error as error:
+            run.add_gap(str(error))
+
+
+def open_loopback(run: Run, namespace: Path) -> None:
+    """Offer, on the job's own loopback, those of the node's loopback services that it may use."""
+    targets = [(host, port) for port in run.loopback_ports for host in ("127.0.0.1", "::1")]
+    if not run.is_container:  # Docker has a relay of its own for DNS
+        targets += [(server, _DNS_PORT) for server in hostnames.loopback_resolvers()]
+    wanted = {(target, kind) for target in targets for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM)}
+    if run.chirp and ip_address(run.chirp.host).is_loopback:
+        wanted.add(((run.chirp.host, run.chirp.port), socket.SOCK_STREAM))
+    for target, kind in wanted:
+        try:
+            # A client that tries ::1 first must be refused there, not accepted and dropped, if only IPv4 serves.
+            if target[0] != "::1" or target[1] == _DNS_PORT or _is_served(target, kind):
+                run.relays.serve(relay.listen(target, kind, namespace), target)
+        except OSError as error:
+            log.warning("%s: cannot offer %s port %d: %s", run, *target, error)
+
+
+def _is_served(target: relay.Address, kind: socket.SocketKind) -> bool:
+    table = Path("/proc/net", "tcp6" if kind == socket.SOCK_STREAM else "udp6")
+    rows = map(str.split, table.read_text().splitlines()[1:]) if table.exists() else ()
+    return any(row[1].endswith(f":{target[1]:04X}") and row[2].endswith(":0000") for row in rows)
+
+
+def open_services(run: Run) -> None:
+    """Hold a port of the node's for each service. The firewall forwards it; we serve only local callers."""
+    assert run.link
+    for service, port in run.services.items():
+        listener = relay.listen(("0.0.0.0", run.host_ports.get(service, 0)), socket.SOCK_STREAM, None)
+        run.host_ports[service] = listener.getsockname()[1]
+        run.relays.serve(listener, (run.link.address, port))
+
+
+async def ensure_firewall(node: Node) -> None:
+    async with node.firewall_lock:
+        subnets: list[IPv4Network | IPv6Network] = [
+            node.settings.subnet,
+            *([node.settings.subnet6] if node.wants_ipv6 else []),
+        ]
+        published = [
+            (port, run.link.address, run.services[service])
+            for run in node.runs.values()
+            for service, port in run.host_ports.items()
+            if run.link and run.ended is None
+        ]
+
+        def apply() -> None:
+            closed = [(f"ipv{net.version}", tuple(forwarding.ensure(f"ipv{net.version}"))) for net in subnets]
+            # A subnet that overlaps the site's is never used, and must not be walled off.
+            ours = () if "subnet" in node.problems else tuple(map(str, subnets))
+            if node.firewall.ensure(firewall.Plan(ours, tuple(closed), tuple(published))):
+                log.info("firewall rules applied")
+            for subnet in subnets:
+                iptables.ensure("iptables" if subnet.version == 4 else "ip6tables")
+
+        try:
+            await asyncio.to_thread(apply)
+        except (Error, OSError) as error:
+            node.problems.set("firewall", f"cannot set up NAT for jobs: {error}")
+        else:
+            node.problems.set("firewall", None)

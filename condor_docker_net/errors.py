@@ -1,0 +1,9 @@
+"""The failures that we explain to people."""
+
+
+class Error(Exception):
+    """A failure whose text names the operation, the cause and, where there is one, the remedy."""
+
+
+class BadRequest(Error):
+    """The job itself asked for something impossible; the only failure that may hold it."""

@@ -1,0 +1,67 @@
+"""DOCKER: the starter's docker command, with our network and cgroup parent added to `create`."""
+
+import os
+import sys
+import time
+
+from . import client, process, protocol
+from .site import Site
+
+_PATIENCE_SECONDS = 20
+
+
+def main() -> int:
+    arguments = [os.fsencode(word) for word in sys.argv[1:]]
+    site = Site()
+    program = site.knob(b"DOCKER")
+    docker = [b"/usr/bin/sudo", program[5:].strip()] if program.startswith(b"sudo ") else [program]
+    environment = process.original_environment()
+    verb = arguments[0] if arguments else b""
+    if verb == b"create":
+        arguments[1:] = _consult(site, b"docker-create", arguments[1:]) or arguments[1:]
+    elif verb == b"start":
+        _consult(site, b"docker-start", [])
+    elif verb == b"inspect":
+        return _inspect([*docker, *arguments], environment)
+    try:
+        process.become([*docker, *arguments], environment)
+    except OSError as error:
+        process.complain(f"cannot execute {os.fsdecode(docker[0])}: {error.strerror}")
+    return 127
+
+
+def _consult(site: Site, verb: bytes, arguments: list[bytes]) -> list[bytes]:
+    """A failed `create` or `start` holds the job, so wait for the daemon's yes, or for the eviction."""
+    while True:
+        try:
+            reply = client.ask(verb, *arguments, patience=_PATIENCE_SECONDS)
+        except client.Unreachable:
+            if site.runs_on_failure():
+                return []
+            continue
+        if reply.word in (protocol.OK, protocol.PASS):
+            return reply.arguments
+        process.complain(reply.text)
+        time.sleep(_PATIENCE_SECONDS)
+
+
+def _inspect(argv: list[bytes], environment: dict[bytes, bytes]) -> int:
+    """Hide a container that failed to start for want of our network.
+
+    The starter holds a job whose container reports an error, but requeues one that it cannot inspect.
+    """
+    import subprocess
+
+    done = subprocess.run(argv, env=environment, stdout=subprocess.PIPE)
+    for line in done.stdout.splitlines():
+        if line.startswith(b"DockerError") and _blames_network(line):
+            process.complain(line.decode(errors="replace"))
+            return 1
+    sys.stdout.buffer.write(done.stdout)
+    return done.returncode
+
+
+def _blames_network(error: bytes) -> bool:
+    name = protocol.DOCKER_NETWORK.encode()
+    signs = (b"network " + name, b'plugin "' + name, b"/NetworkDriver.", b"NetworkDriver.Join")
+    return any(sign in error for sign in signs)

@@ -1,0 +1,23 @@
+"""Becoming another program without leaving a trace of Python in it."""
+
+import _signal  # type: ignore[import-not-found]
+import os
+
+
+def original_environment() -> dict[bytes, bytes]:
+    """The environment that we were started with; Python has since put LC_CTYPE into `os.environ`."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = (entry.partition(b"=") for entry in file.read().split(b"\0"))
+        return {name: value for name, _, value in entries if name}
+
+
+def become(argv: list[bytes], environment: dict[bytes, bytes]) -> None:
+    """Exec `argv`; returns only by raising OSError."""
+    # Python ignores these two, and an exec would pass that on.
+    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+    _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
+    os.execve(argv[0], argv, environment)
+
+
+def complain(message: str) -> None:
+    os.write(2, os.fsencode(f"condor_docker_net: {message}\n"))

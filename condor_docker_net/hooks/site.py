@@ -1,0 +1,47 @@
+"""The site's own settings, which our drop-in hides from the starter."""
+
+from . import ad, client, protocol
+
+_DAEMON_SECONDS = 2
+
+
+class Site:
+    """Answers from the daemon's copy of the configuration, or from HTCondor while the daemon is away."""
+
+    def __init__(self) -> None:
+        self._known: dict[bytes, bytes] | None = None
+        try:
+            reply = client.ask(b"site", timeout=_DAEMON_SECONDS)
+        except client.Unreachable:
+            return
+        if reply.word == protocol.OK:
+            self._known = dict(zip(reply.arguments[::2], reply.arguments[1::2], strict=True))
+
+    def knob(self, name: bytes) -> bytes:
+        return _ask_htcondor(name) if self._known is None else self._known.get(name.upper(), b"")
+
+    def runs_on_failure(self) -> bool:
+        return self.knob(b"DOCKER_NET_ON_FAILURE").strip(b"\"' \r").lower() == b"run"
+
+    def hook(self, kind: bytes, job_ad: bytes) -> bytes:
+        """The knob of the hook that the starter would have chosen for this job, or nothing."""
+        keyword = self.knob(b"STARTER_JOB_HOOK_KEYWORD")
+        if not keyword:
+            wanted = (ad.raw_value(job_ad, b"HookKeyword") or b"").strip(b'"')
+            if wanted and not wanted.replace(b"_", b"").isalnum():
+                return b""
+            keyword = wanted or self.knob(b"STARTER_DEFAULT_JOB_HOOK_KEYWORD")
+        name = keyword + b"_HOOK_" + kind
+        return name if keyword and self.knob(name) else b""
+
+
+def _ask_htcondor(name: bytes) -> bytes:
+    import subprocess
+
+    # Not the caller's environment: in the wrapper that is the job's, and could name another configuration.
+    environment = {protocol.SITE_VIEW: "true"}
+    with open(protocol.LIBEXEC + "/htcondor.env") as file:
+        environment.update(line.rstrip("\n").partition("=")[::2] for line in file)
+    query = [b"condor_config_val", b"-subsystem", b"STARTER", name]
+    done = subprocess.run(query, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    return b"" if done.returncode else done.stdout.strip()

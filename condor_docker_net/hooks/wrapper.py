@@ -1,0 +1,125 @@
+"""USER_JOB_WRAPPER: enters the run's namespace and becomes the job.
+
+HTCondor takes our exit for the job's, so on our own failures we never just exit.
+"""
+
+import os
+import sys
+import time
+
+from . import ad, client, process, protocol
+from .site import Site
+
+_PATIENCE_SECONDS = 20
+
+
+def main() -> int:
+    argv = [os.fsencode(word) for word in sys.argv[1:]]
+    environment = process.original_environment()
+    # A failed condor_ssh_to_job session may exit; it must not take the job with it.
+    is_session = os.path.basename(argv[0]) == b"sshd" and bool(environment.get(b"_CONDOR_JOB_PIDS"))
+    try:
+        site = Site()
+        argv = _as_the_site_would(site, argv, environment)
+        word, reason = _connect(site, environment, is_session)
+    except Exception as error:
+        word, reason = _report(f"the job wrapper failed: {error}", is_session)
+    if word not in (protocol.OK, protocol.PASS, protocol.HELPER):
+        process.complain(reason)
+        while not is_session:
+            time.sleep(3600)  # the daemon has told the starter to evict us
+        return 1
+    if word == protocol.HELPER:
+        argv, environment = _through_helper(argv, environment)
+    try:
+        process.become(argv, environment)
+    except OSError as error:
+        return cannot_execute(argv[0], error.errno or 0)
+    return 0
+
+
+def _as_the_site_would(site: Site, argv: list[bytes], environment: dict[bytes, bytes]) -> list[bytes]:
+    """Undo what our drop-in did to the job's environment, and put the site's own wrapper in front."""
+    if b"_CHIRP_DELAYED_UPDATE_PREFIX" in environment:
+        environment[b"_CHIRP_DELAYED_UPDATE_PREFIX"] = site.knob(b"CHIRP_DELAYED_UPDATE_PREFIX")
+    if wrapper := site.knob(b"USER_JOB_WRAPPER"):
+        return [wrapper, *argv]
+    environment.pop(b"_CONDOR_WRAPPER_ERROR_FILE", None)
+    return argv
+
+
+def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> tuple[bytes, str]:
+    job_ad = ad.read(environment.get(b"_CONDOR_JOB_AD"))
+    if ad.passes_through(job_ad):
+        return protocol.PASS, ""
+    role = b"session" if is_session else b"job"
+    while True:
+        try:
+            reply = client.ask(b"enter", role, patience=_PATIENCE_SECONDS)
+        except client.Unreachable as error:
+            if site.runs_on_failure():
+                return protocol.PASS, ""
+            if is_session:
+                return protocol.REFUSED, str(error)
+            continue
+        if reply.word != protocol.CREATE:
+            break
+        _offer_namespace()
+    if reply.descriptors:
+        from . import namespace
+
+        network, user = reply.descriptors
+        namespace.join(network, user, hosts=reply.arguments[0])
+    reply.connection.close()  # the daemon now checks where we are
+    return reply.word, reply.text
+
+
+def _offer_namespace() -> None:
+    """A child makes the namespace, so that we are still on the host's network if anything goes wrong."""
+    from . import namespace
+
+    reader, writer = os.pipe()
+    child = os.fork()
+    if not child:
+        try:
+            namespace.create()
+            reply = client.ask(b"offer", patience=_PATIENCE_SECONDS)
+            if reply.word != protocol.OK:
+                os.write(writer, reply.text.encode())
+        except client.Unreachable:
+            pass  # the parent asks again
+        except Exception as error:
+            os.write(writer, f"cannot make a namespace: {error}".encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as file:
+        failure = file.read()
+    os.waitpid(child, 0)
+    if failure:
+        raise RuntimeError(failure.decode())
+
+
+def _report(reason: str, is_session: bool) -> tuple[bytes, str]:
+    if is_session:
+        return protocol.REFUSED, reason
+    return client.ask(b"failed", os.fsencode(reason), patience=float("inf")).word, reason
+
+
+def _through_helper(argv: list[bytes], environment: dict[bytes, bytes]) -> tuple[list[bytes], dict[bytes, bytes]]:
+    """Executing a file with a capability strips variables and caps the stack; the helper restores both."""
+    import resource
+
+    stack = str(resource.getrlimit(resource.RLIMIT_STACK)[0]).encode()
+    hidden = {b"_" + name: value for name, value in environment.items()}
+    return [protocol.ENTER_HELPER.encode(), stack, *argv], hidden
+
+
+def cannot_execute(program: bytes, number: int) -> int:
+    """Without a wrapper HTCondor holds such a job. The daemon asks the access point to."""
+    process.complain(f"cannot execute {os.fsdecode(program)}: {os.strerror(number)}")
+    try:  # noqa: SIM105
+        client.ask(b"exec-failed", program, str(number).encode(), patience=_PATIENCE_SECONDS)
+    except client.Unreachable:
+        pass
+    return 127

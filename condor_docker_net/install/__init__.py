@@ -1,0 +1,1 @@
+"""Setting a node up, and finding out what is wrong with it."""

@@ -1,0 +1,164 @@
+"""`condor_docker_net doctor`: each check says what is wrong, and how to mend it."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .. import __version__, status
+from ..cgroups import layout
+from ..condor import conflicts, knobs
+from ..errors import Error
+from ..network import docker_engine, firewall, links, probe, uplink
+from ..system import PATH, run_program
+from . import dropins, files, host, setup
+from .files import Host
+
+OK, WARNING, PROBLEM = "ok", "warning", "problem"
+_EXIT_HOOK_BROKEN_SINCE = (25, 4)
+
+Findings = Iterator[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: str
+    text: str
+
+
+def examine() -> list[Finding]:
+    try:
+        this = host.inspect(need_htcondor=True)
+    except Error as error:
+        return [Finding("htcondor", PROBLEM, f"{error}; mend that first")]
+    found = [Finding("htcondor", OK, "HTCondor " + ".".join(map(str, this.config.version)))]
+    is_ep = (this.config_directory / dropins.EP_NAME).exists() or "ep" in host.roles(this.config)
+    for name, check, all_well in _CHECKS if is_ep else _CHECKS[:1]:
+        try:
+            results = list(check(this))
+        except (Error, OSError) as error:
+            results = [(PROBLEM, str(error))]
+        told = {finding.text for finding in found}
+        found += [Finding(name, *result) for result in results or [(OK, all_well)] if result[1] not in told]
+    return found
+
+
+def _files(this: Host) -> Findings:
+    roles = host.roles(this.config)
+    planned = files.access_point(this) if "ap" in roles else []
+    planned += files.execute_point(this) if "ep" in roles else []
+    if stale := [str(file.path) for file in planned if not setup.is_current(file)]:
+        others = f" and {len(stale) - 1} more files are" if stale[1:] else " is"
+        yield PROBLEM, f"{stale[-1]}{others} missing or out of date; run condor_docker_net setup"
+
+
+def _knobs(this: Host) -> Findings:
+    yield from ((PROBLEM, text) for text in knobs.read(this.config.site)[1])
+    yield from ((WARNING, text) for text in knobs.unknown(this.config.site))
+
+
+def _site(this: Host) -> Findings:
+    yield from ((PROBLEM, text) for text in conflicts.find(this.config, knobs.read(this.config.site)[0]))
+    if this.config.version >= _EXIT_HOOK_BROKEN_SINCE:
+        for name in this.config.site_hooks("JOB_EXIT"):
+            yield WARNING, f"{name}: since HTCondor 25.4 an exit hook can make jobs rerun forever; remove it"
+
+
+def _cgroups(this: Host) -> Findings:
+    found = layout.detect()
+    if not found.is_v2:
+        yield (
+            WARNING,
+            "cgroup v1 does not charge buffered writes to the job; boot with cgroup v2 to count them",
+        )
+        if layout.UNIFIED not in found.mounts:
+            yield WARNING, "jobs in host mode get no network totals without cgroup v2; boot with it"
+        return
+    root = found.mounts[layout.UNIFIED]
+    for name in sorted({"io", "memory"} - set((root / "cgroup.controllers").read_text().split())):
+        yield (
+            PROBLEM,
+            f"the cgroup controller {name} is off; remove cgroup_disable from the kernel's command line",
+        )
+    if not any(root.glob("*/memory.peak")):
+        yield (
+            WARNING,
+            "this kernel has no memory.peak, so MemoryPeakBytes stays undefined; it came in Linux 5.19",
+        )
+
+
+def _namespaces(this: Host) -> Findings:
+    enter = knobs.read(this.config.site)[0].enter
+    if failure := probe.exhausted_limit(enter) or probe.try_entering(enter):
+        yield PROBLEM, failure
+    elif enter == "user":
+        yield (
+            OK,
+            (
+                "DOCKER_NET_ENTER = user works here; choose privileged only if jobs need setuid programs or "
+                "must see other users' ids"
+            ),
+        )
+    else:
+        needed = probe.exhausted_limit("user") or probe.try_entering("user")
+        yield (
+            OK,
+            "DOCKER_NET_ENTER = privileged works here; " + ("user would not" if needed else "so would user"),
+        )
+
+
+def _network(this: Host) -> Findings:
+    settings = knobs.read(this.config.site)[0]
+    yield from ((PROBLEM, text) for text in uplink.survey().clashes(settings.subnet, settings.subnet6))
+    if not shutil.which("nft", path=PATH):
+        yield PROBLEM, "nft is not installed; install the nftables package"
+    elif os.geteuid() == 0:
+        entries = json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]
+        for chain in (entry["chain"] for entry in entries if "chain" in entry):
+            ours = chain["table"] == firewall.TABLE or chain["name"] == "FORWARD"
+            if chain.get("hook") == "forward" and chain.get("policy") == "drop" and not ours:
+                rules = run_program("nft", "list", "chain", chain["family"], chain["table"], chain["name"])
+                if links.PREFIX not in rules:
+                    yield (
+                        PROBLEM,
+                        (
+                            f"the nftables chain {chain['table']} {chain['name']} drops forwarded packets; add "
+                            f'`iifname "{links.PREFIX}*" accept` and `oifname "{links.PREFIX}*" accept` to it'
+                        ),
+                    )
+
+
+def _docker(this: Host) -> Findings:
+    if not Path((this.config.site.get("DOCKER", "").split() or ["/nonexistent"])[-1]).exists():
+        yield OK, "not installed; vanilla jobs do not need it"
+        return
+    try:
+        yield OK, f"dockerd answers, and uses the {docker_engine.cgroup_driver()} cgroup driver"
+    except Error as error:
+        yield WARNING, f"{error}; start dockerd if this node is to run Docker jobs"
+
+
+def _daemon(this: Host) -> Findings:
+    report = status.fetch(f"systemctl start {files.SERVICE}" if this.has_systemd else "start HTCondor, which runs it")
+    if report["version"] != __version__:
+        yield (
+            WARNING,
+            f"the daemon is version {report['version']}, not {__version__}; run condor_docker_net setup",
+        )
+    yield from ((PROBLEM, text) for text in report["problems"])
+    yield from ((WARNING, text) for text in report["warnings"])
+
+
+_CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
+    ("files", _files, "all that setup writes is in place"),
+    ("knobs", _knobs, "all are valid"),
+    ("site", _site, "the site's settings and ours agree"),
+    ("cgroups", _cgroups, "cgroup v2, with all that we read"),
+    ("namespaces", _namespaces, ""),
+    ("network", _network, "the subnet is free, and nothing blocks forwarding"),
+    ("docker", _docker, ""),
+    ("daemon", _daemon, "running and healthy"),
+)

@@ -1,0 +1,119 @@
+"""The text of our HTCondor drop-ins."""
+
+import textwrap
+from collections.abc import Iterable
+
+from ..cgroups.naming import LEAF
+from ..condor import ads, attributes, knobs, postcmd
+from ..condor.config import SITE_HOOKS, Config
+from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB
+from ..hooks.protocol import HOOK_KEYWORD, SITE_VIEW
+from ..paths import LIBEXEC, LOG
+
+EP_NAME = "99-condor_docker_net-ep.conf"
+AP_NAME = "99-condor_docker_net-ap.conf"
+MASTER_DAEMON = "CONDOR_DOCKER_NET"
+
+
+def site_hook_name(kind: str) -> str:
+    return "site-" + kind.lower().replace("_", "-")
+
+
+def _dropin(purpose: str, sections: Iterable[str], tail: str = "") -> str:
+    return (
+        f"# condor_docker_net: {purpose}\n"
+        "# `condor_docker_net setup` rewrites this file. Put your own settings in another.\n\n"
+        "# We read the configuration with this variable set, to see it as the site wrote it.\n"
+        f"if ! $ENV({SITE_VIEW}:false)\n\n" + "\n".join(sections) + "\nendif\n" + tail
+    )
+
+
+def _chirp_prefixes() -> str:
+    names = ", ".join([*attributes.ALL_NAMES, "*" + attributes.HOST_PORT_SUFFIX])
+    lines = " \\\n  ".join(textwrap.wrap(names, 100))
+    return f"CHIRP_DELAYED_UPDATE_PREFIX = $(CHIRP_DELAYED_UPDATE_PREFIX), \\\n  {lines}\n"
+
+
+def execute_point(config: Config, master_runs: str | None) -> str:
+    """`master_runs` is our program, if condor_master is to keep the daemon running."""
+    slots = 2 * (len(attributes.ALL_NAMES) + ads.MAX_SERVICES)
+    sections = [
+        f"""\
+# STARTER.X wins over X in any file, and our hooks go on to run whatever X names.
+STARTER.STARTER_JOB_HOOK_KEYWORD = {HOOK_KEYWORD}
+{HOOK_KEYWORD}_HOOK_PREPARE_JOB = {LIBEXEC}/prepare
+STARTER.USER_JOB_WRAPPER = {LIBEXEC}/wrapper
+if defined DOCKER
+  STARTER.DOCKER = {LIBEXEC}/docker
+endif
+""",
+        *_site_hooks(config),
+        f"""\
+# The final totals are read in a PostCmd. The prepare hook removes a user's own, unless the site allows them.
+STARTER.{postcmd.ALLOW_KNOB} = \\
+  (TARGET.{postcmd.PREPARED} =?= true) || ($({postcmd.ALLOW_KNOB}:false))
+""",
+        f"""\
+# A parent cgroup for each starter, which outlives the job's own.
+if defined BASE_CGROUP
+  STARTER.BASE_CGROUP = $(BASE_CGROUP)/{LEAF.format("$(PID)")}
+endif
+""",
+        f"""\
+# What the daemon may write to the job ad, without using up the job's own allowance.
+{_chirp_prefixes()}CHIRP_DELAYED_UPDATE_MAX_ATTRS = ($(CHIRP_DELAYED_UPDATE_MAX_ATTRS)) + {slots}
+""",
+        f"""\
+# The daemon's health, in the machine ad. No job starts here while it could not be counted.
+STARTD_CRON_JOBLIST = $(STARTD_CRON_JOBLIST) {CRON_JOB}
+STARTD_CRON_{CRON_JOB}_EXECUTABLE = {LIBEXEC}/cron
+STARTD_CRON_{CRON_JOB}_MODE = WaitForExit
+STARTD_CRON_{CRON_JOB}_PERIOD = 2s
+STARTD_CRON_{CRON_JOB}_RECONFIG = true
+START = ($(START)) && (MY.{ACCEPTS_JOBS} =?= true)
+""",
+    ]
+    if master_runs:
+        sections.append(f"""\
+# There is no systemd here, so condor_master keeps the daemon running.
+DAEMON_LIST = $(DAEMON_LIST) {MASTER_DAEMON}
+{MASTER_DAEMON} = {master_runs}
+{MASTER_DAEMON}_ARGS = daemon --log {LOG}
+MASTER_{MASTER_DAEMON}_BACKOFF_CONSTANT = 1
+MASTER_{MASTER_DAEMON}_BACKOFF_CEILING = 2
+""")
+    defaults = "".join(
+        "#\n"
+        + textwrap.fill(knob.help, 110, initial_indent="# ", subsequent_indent="# ")
+        + f"\n#{knob.name} = {knob.default}".rstrip()
+        + "\n"
+        for knob in knobs.KNOBS.values()
+    )
+    return _dropin("the execute point's part.", sections, f"\n# The knobs, with their defaults.\n{defaults}")
+
+
+def _site_hooks(config: Config) -> list[str]:
+    kinds = [kind for kind in SITE_HOOKS if config.site_hooks(kind)]
+    lines = [f"{HOOK_KEYWORD}_HOOK_{kind} = {LIBEXEC}/{site_hook_name(kind)}\n" for kind in kinds]
+    if timeouts := [f"$({name}_TIMEOUT:30)" for name in config.site_hooks("JOB_EXIT")]:
+        lines.append(f"{HOOK_KEYWORD}_HOOK_JOB_EXIT_TIMEOUT = max({{{', '.join(timeouts)}}})\n")
+    return ["# Our keyword replaces the site's, so these pass its other hooks on.\n" + "".join(lines)] * bool(lines)
+
+
+def access_point() -> str:
+    reason = attributes.HOLD_REASON
+    sections = [
+        f"# What execute points may write to the job ad.\n{_chirp_prefixes()}",
+        f"""\
+# Tells execute points so; for jobs without the mark they send Chirp* copies as well.
+JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNet
+JOB_TRANSFORM_DockerNet = SET {attributes.ACCESS_POINT_MARK} 1
+""",
+        f"""\
+# HTCondor holds a job that it cannot execute, but not from behind a job wrapper. This does it instead.
+SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNet
+SYSTEM_PERIODIC_HOLD_DockerNet = isString({reason}) && DockerNetRun =?= NumShadowStarts && JobStatus == 2
+SYSTEM_PERIODIC_HOLD_DockerNet_REASON = {reason}
+""",
+    ]
+    return _dropin("the access point's part.", sections)

@@ -1,0 +1,136 @@
+"""The files that `setup` writes. Deciding them changes nothing, which is what --dry-run shows."""
+
+import os
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from .. import paths
+from ..condor import attributes
+from ..condor.config import SITE_HOOKS, Config
+from ..network.links import PREFIX
+from . import dropins
+
+UNIT_DIRECTORY = Path("/etc/systemd/system")
+SERVICE = "condor_docker_net.service"
+SOCKETS = ("condor_docker_net.socket", "condor_docker_net-driver.socket")
+FIREWALLD_ZONE = Path("/etc/firewalld/zones/condor_docker_net.xml")
+_HOOKS = ("prepare", "wrapper", "docker", "finish", "cron", "probe")
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    text: str
+    mode: int = 0o644
+    is_code: bool = False  # too long and too dull for --dry-run to show
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the files depend on."""
+
+    config: Config
+    config_directory: Path
+    program: str
+    python: str  # one that every user can run
+    htcondor_bin: str
+    has_systemd: bool
+    has_firewalld: bool
+
+
+def access_point(host: Host) -> list[File]:
+    return [File(host.config_directory / dropins.AP_NAME, dropins.access_point())]
+
+
+def execute_point(host: Host) -> list[File]:
+    """In the order of writing: the drop-in comes last, when all that it names is there."""
+    files = hooks(host)
+    if host.has_systemd:
+        files += units(host.program)
+    if host.has_firewalld:
+        files.append(File(FIREWALLD_ZONE, _ZONE))
+    text = dropins.execute_point(host.config, None if host.has_systemd else host.program)
+    return [*files, File(host.config_directory / dropins.EP_NAME, text)]
+
+
+def hooks(host: Host) -> list[File]:
+    """A copy outside our Python environment, which an upgrade may replace under running jobs."""
+    sources = [entry for entry in resources.files("condor_docker_net.hooks").iterdir() if entry.name.endswith(".py")]
+    files = [
+        File(paths.LIBEXEC / "hooks" / source.name, source.read_text(), is_code=True)
+        for source in sorted(sources, key=lambda source: source.name)
+    ]
+    entries = [(name, name, "") for name in _HOOKS]
+    entries += [(dropins.site_hook_name(kind), "site_hook", repr(kind.encode())) for kind in SITE_HOOKS]
+    for name, module, argument in entries:
+        script = (
+            f"#!{host.python} -IS\nimport sys\nsys.path.append({str(paths.LIBEXEC)!r})\n"
+            f"from hooks.{module} import main\nsys.exit(main({argument}))\n"
+        )
+        files.append(File(paths.LIBEXEC / name, script, 0o755, is_code=True))
+    environment = f"PATH={host.htcondor_bin}:/usr/sbin:/usr/bin:/sbin:/bin\n"
+    if root := os.environ.get("CONDOR_CONFIG"):
+        environment += f"CONDOR_CONFIG={root}\n"
+    names = "".join(f"{name}\n" for name in attributes.PER_RUN_NAMES)
+    return [
+        *files,
+        File(paths.LIBEXEC / "htcondor.env", environment),
+        File(paths.LIBEXEC / "attributes", names),
+    ]
+
+
+def units(program: str) -> list[File]:
+    service = f"""\
+[Unit]
+Description=Network namespaces and accounting for HTCondor jobs
+Requires={" ".join(SOCKETS)}
+After={" ".join(SOCKETS)} network.target
+# So that at shutdown we are still there for the last jobs' totals.
+Before=condor.service docker.service
+StartLimitIntervalSec=0
+
+# No sandboxing that makes a mount namespace: the mounts that pin jobs' namespaces must outlive the daemon.
+[Service]
+ExecStart={program} daemon
+ExecReload=kill -HUP $MAINPID
+EnvironmentFile={paths.LIBEXEC}/htcondor.env
+Restart=always
+RestartSec=1
+LimitNOFILE=524288
+OOMScoreAdjust=-500
+
+[Install]
+WantedBy=multi-user.target
+"""
+    listeners = ((paths.SOCKET, "hooks", "0666"), (paths.DRIVER_SOCKET, "Docker network driver", "0600"))
+    sockets = [
+        f"""\
+[Unit]
+Description=Socket for condor_docker_net's {purpose}
+Before=condor.service docker.service
+
+[Socket]
+ListenStream={path}
+SocketMode={mode}
+Service={SERVICE}
+TriggerLimitIntervalSec=0
+
+[Install]
+WantedBy=sockets.target
+"""
+        for path, purpose, mode in listeners
+    ]
+    return [
+        File(UNIT_DIRECTORY / name, text) for name, text in zip((SERVICE, *SOCKETS), (service, *sockets), strict=True)
+    ]
+
+
+_ZONE = f"""\
+<?xml version="1.0" encoding="utf-8"?>
+<zone target="ACCEPT">
+  <short>HTCondor jobs</short>
+  <description>Jobs reach what they could without a namespace. condor_docker_net isolates them.</description>
+  <interface name="{PREFIX}+"/>
+</zone>
+"""

@@ -1,0 +1,103 @@
+"""`condor_docker_net setup`: safe to repeat, and under running jobs."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from .. import __version__, paths
+from ..condor import conflicts, knobs
+from ..errors import Error
+from ..hooks import client
+from ..system import replace_file, run_program
+from . import dropins, files, helper, host
+from .files import File, Host
+
+
+def plan(this: Host, roles: set[str]) -> list[File]:
+    """The files to write; raises an Error that names whatever stands in the way."""
+    planned = files.access_point(this) if "ap" in roles else []
+    if "ep" in roles:
+        if obstacles := knobs.read(this.config.site)[1] + conflicts.in_site(this.config):
+            raise Error("\n".join(obstacles))
+        planned += files.execute_point(this)
+    return planned
+
+
+def wants_helper(this: Host, roles: set[str]) -> bool:
+    return "ep" in roles and knobs.read(this.config.site)[0].enter == "privileged"
+
+
+def is_current(file: File) -> bool:
+    try:
+        return file.path.read_bytes() == file.text.encode() and file.path.stat().st_mode & 0o777 == file.mode
+    except OSError:
+        return False
+
+
+def apply(this: Host, roles: set[str]) -> Iterator[str]:
+    """Yields a line for each thing done."""
+    planned = plan(this, roles)
+    if os.geteuid() != 0:
+        raise Error("setup must run as root; --dry-run shows what it would write")
+    os.umask(0o022)
+    if wants_helper(this, roles):
+        helper.require_compiler()
+        paths.LIBEXEC.mkdir(parents=True, exist_ok=True)
+        helper.install()
+        yield f"built {paths.ENTER_HELPER}"
+    changed = [file for file in planned if not is_current(file)]
+    before = {file.path: file.path.read_bytes() if file.path.exists() else None for file in changed}
+    for file in changed:
+        file.path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file.path, file.text.encode(), file.mode)
+        if not file.is_code:
+            yield f"wrote {file.path}"
+    if "ep" in roles:
+        _verify(this, before)
+        if any(file.is_code for file in changed):
+            # Users cannot write the bytecode, and would compile the hooks anew for every job.
+            run_program(this.python, "-Im", "compileall", "-qf", str(paths.LIBEXEC / "hooks"))
+            yield f"installed the hooks in {paths.LIBEXEC}"
+        yield from _start_daemon(this, changed)
+    yield _reconfigure()
+
+
+def _verify(this: Host, before: dict[Path, bytes | None]) -> None:
+    """Half of our settings would be worse than none: if a later file undoes some, take the drop-in back."""
+    after = host.inspect(need_htcondor=True).config
+    if undone := conflicts.find(after, knobs.read(after.site)[0]):
+        dropin = this.config_directory / dropins.EP_NAME
+        if dropin in before:
+            old = before[dropin]
+            dropin.unlink() if old is None else replace_file(dropin, old, 0o644)
+        raise Error("\n".join(undone))
+
+
+def _start_daemon(this: Host, changed: list[File]) -> Iterator[str]:
+    if any(file.path == files.FIREWALLD_ZONE for file in changed):
+        with contextlib.suppress(Error):  # firewalld is not running, and reads the zone when it starts
+            run_program("firewall-cmd", "--state")
+            run_program("firewall-cmd", "--reload", timeout=300)
+            yield "reloaded firewalld"
+    if this.has_systemd:
+        if any(file.path.parent == files.UNIT_DIRECTORY for file in changed):
+            run_program("systemctl", "daemon-reload", timeout=300)
+        run_program("systemctl", "enable", "--no-reload", "--now", *files.SOCKETS, files.SERVICE, timeout=300)
+    try:
+        running = client.ask(b"health", timeout=120).arguments[-1].decode()
+    except client.Unreachable:
+        return  # condor_master will start it
+    if running == __version__:
+        client.ask(b"reload", timeout=120)
+    else:
+        client.ask(b"restart")
+        yield f"restarted the daemon, which was version {running}"
+
+
+def _reconfigure() -> str:
+    try:
+        run_program("condor_reconfig")
+    except Error as error:
+        return f"start HTCondor, or run condor_reconfig, to put this into effect ({error})"
+    return "ran condor_reconfig"

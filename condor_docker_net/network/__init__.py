@@ -1,0 +1,1 @@
+"""Links, addresses, the firewall, loopback relays and the Docker network driver."""

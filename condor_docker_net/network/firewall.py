@@ -1,0 +1,93 @@
+"""Our nftables table. No rule names a job, so a packet's way is as short among a thousand jobs as among one."""
+
+import re
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..errors import Error
+from ..system import run_program
+from .links import PREFIX
+
+TABLE = "condor_docker_net"
+NETLINK_NETFILTER = 12
+NFNLGRP_NFTABLES = 7
+_JOBS = f'"{PREFIX}*"'
+
+
+@dataclass(frozen=True)
+class Plan:
+    subnets: tuple[str, ...]
+    closed: tuple[tuple[str, tuple[str, ...]], ...]  # by family: interfaces that must not route to each other
+    published: tuple[tuple[int, str, int], ...]  # the node's TCP port, the job's address, the job's port
+
+
+def render(plan: Plan) -> str:
+    forward = [
+        f"iifname {_JOBS} tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu",
+        f"oifname {_JOBS} ct status dnat accept",
+        f"oifname {_JOBS} iifname != {_JOBS} ct state established,related accept",
+        f"iifname {_JOBS} ct status dnat accept",
+        f"oifname {_JOBS} drop",
+        # An invalid packet is not translated, and would leave with the job's private address.
+        f"iifname {_JOBS} ct state invalid drop",
+        *(f"{'ip6' if ':' in subnet else 'ip'} daddr {subnet} drop" for subnet in plan.subnets),
+    ]
+    for family, names in plan.closed:
+        if group := ", ".join(f'"{name}"' for name in names if re.fullmatch(r"[\w.@+-]+", name, re.ASCII)):
+            forward.append(f"meta nfproto {family} iifname {{ {group} }} oifname {{ {group} }} drop")
+    elements = ", ".join(f"{port:d} : {address} . {inner:d}" for port, address, inner in plan.published)
+    publish = "ip daddr != 127.0.0.0/8 fib daddr type local dnat ip to tcp dport map @published"
+    return "\n".join(
+        [
+            f"table inet {TABLE}",
+            f"delete table inet {TABLE}",
+            f"table inet {TABLE} {{",
+            _block(
+                "map published",
+                "type inet_service : ipv4_addr . inet_service",
+                [f"elements = {{ {elements} }}"] if elements else [],
+            ),
+            _chain("spoofing", "filter", "prerouting", -300, [f"iifname {_JOBS} fib saddr . iif oif 0 drop"]),
+            _chain("inbound", "nat", "prerouting", -100, [publish]),
+            _chain("isolation", "filter", "forward", 0, forward),
+            _chain("outbound", "nat", "postrouting", 100, [f"iifname {_JOBS} masquerade"]),
+            "}\n",
+        ]
+    )
+
+
+def _chain(name: str, kind: str, hook: str, priority: int, rules: Iterable[str]) -> str:
+    return _block(f"chain {name}", f"type {kind} hook {hook} priority {priority}; policy accept;", rules)
+
+
+def _block(title: str, head: str, lines: Iterable[str]) -> str:
+    return "\n".join([f"  {title} {{", *(f"    {line}" for line in (head, *lines)), "  }"])
+
+
+class Firewall:
+    def __init__(self) -> None:
+        self._applied: tuple[Plan, str] | None = None
+
+    def ensure(self, plan: Plan) -> bool:
+        """Replace the table, in one atomic batch, unless it is just as we left it. True if it was not."""
+        if self._applied and self._applied == (plan, listing()):
+            return False
+        run_program("nft", "-f", "-", stdin=render(plan))
+        text = listing()
+        self._applied = (plan, text) if text else None
+        return True
+
+
+def listing() -> str:
+    try:
+        return run_program("nft", "list", "table", "inet", TABLE)
+    except Error:
+        return ""
+
+
+def change_notices() -> socket.socket:
+    """Becomes readable whenever anybody changes the node's nftables rules."""
+    notices = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_NETFILTER)
+    notices.bind((0, 1 << (NFNLGRP_NFTABLES - 1)))
+    return notices

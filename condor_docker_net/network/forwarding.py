@@ -1,0 +1,36 @@
+"""Turning on IP forwarding without changing anything else about the node."""
+
+import json
+from pathlib import Path
+
+from ..paths import CLOSED_INTERFACES
+from ..system import replace_file
+from .links import is_job_link
+
+_SYSCTL = Path("/proc/sys/net")
+_NOT_UPLINKS = ("docker", "br-")
+
+
+def ensure(family: str) -> list[str]:
+    """Forward `family`, "ipv4" or "ipv6". Returns the interfaces that did not forward before we came.
+
+    The firewall keeps those closed to each other, or the node would become a router between its networks.
+    """
+    closed: dict[str, list[str]] = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
+    conf = _SYSCTL / family / "conf"
+    if (conf / "all/forwarding").read_text().strip() == "0":
+        interfaces = [path for path in conf.iterdir() if not is_job_link(path.name)]
+        closed[family] = sorted(
+            path.name
+            for path in interfaces
+            if path.name not in ("all", "default", "lo")
+            and not path.name.startswith(_NOT_UPLINKS)
+            and (path / "forwarding").read_text().strip() == "0"
+        )
+        replace_file(CLOSED_INTERFACES, json.dumps(closed).encode(), 0o600)
+        for path in interfaces if family == "ipv6" else ():
+            # A forwarding node drops its advertised default route unless accept_ra is 2.
+            if (path / "accept_ra").read_text().strip() == "1":
+                (path / "accept_ra").write_text("2")
+        (conf / "all/forwarding").write_text("1")
+    return closed.get(family, [])

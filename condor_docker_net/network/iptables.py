@@ -1,0 +1,34 @@
+"""Letting jobs through the FORWARD chain, whose policy Docker sets to DROP.
+
+A packet must pass every table, so an accept in ours cannot override that. Our own table still does the
+isolating. The rules go last, behind DOCKER-USER and all that the site wrote, but before a final reject.
+"""
+
+import re
+import shutil
+
+from ..errors import Error
+from ..system import PATH, run_program
+from .links import PREFIX
+
+_RULES = tuple(f"{direction} {PREFIX}+ -j ACCEPT" for direction in ("-i", "-o"))
+_CATCH_ALL = re.compile(r"-A FORWARD (-m comment --comment .* )?-j (DROP|REJECT)\b")
+
+
+def missing(listing: str) -> list[list[str]]:
+    """The commands that `iptables -S FORWARD` shows to be needed."""
+    rules = [line for line in listing.splitlines() if line.startswith("-A ")]
+    end = next((number for number, rule in enumerate(rules) if _CATCH_ALL.match(rule)), len(rules))
+    absent = [rule for rule in _RULES if f"-A FORWARD {rule}" not in rules[:end]]
+    return [["-I", "FORWARD", str(end + 1), *rule.split()] for rule in absent]
+
+
+def ensure(program: str) -> None:
+    if not shutil.which(program, path=PATH):
+        return
+    try:
+        listing = run_program(program, "-w", "-S", "FORWARD")
+    except Error:
+        return  # no filter table, or one that is not iptables' to manage; `doctor` looks at those
+    for command in missing(listing):
+        run_program(program, "-w", *command)

@@ -1,0 +1,78 @@
+"""The node's own network, as far as jobs depend on it."""
+
+import socket
+import sys
+from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network, ip_network
+
+from pyroute2 import IPRoute
+
+from .links import PEER_PREFIX, PREFIX, is_job_link
+
+RTMGRP_LINK, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_ROUTE = 0x1, 0x40, 0x400
+RTM_NEWLINK, RTM_DELLINK = 16, 17
+RTN_UNICAST = 1
+RT_TABLE_MAIN = 254
+RT_SCOPE_UNIVERSE = 0
+_ETHERNET_MTU = 1500
+
+
+@dataclass(frozen=True)
+class Uplink:
+    mtu: int = _ETHERNET_MTU
+    address: str | None = None
+    has_ipv6: bool = False
+    routes: tuple[tuple[IPv4Network | IPv6Network, str], ...] = ()  # all but default routes and our own
+
+    def clashes(self, subnet: IPv4Network, subnet6: IPv6Network) -> list[str]:
+        return [
+            f"{knob} {ours} overlaps the route to {route} on {interface}; choose another and run condor_reconfig"
+            for knob, ours in (("DOCKER_NET_SUBNET", subnet), ("DOCKER_NET_SUBNET6", subnet6))
+            for route, interface in self.routes
+            if route.version == ours.version and route.overlaps(ours)
+        ][:2]
+
+
+def survey() -> Uplink:
+    names = dict(socket.if_nameindex())
+    routes = []
+    defaults = []
+    with IPRoute(groups=0) as netlink:
+        for family in (socket.AF_INET, socket.AF_INET6):
+            for route in netlink.route("dump", family=family):
+                index = route.get("oif") or next((hop["oif"] for hop in route.get("multipath") or ()), None)
+                name = names.get(index or 0, "")
+                if route["type"] != RTN_UNICAST or not name or is_job_link(name):
+                    continue
+                if route["dst_len"] > 1:  # VPNs override the default route with two /1
+                    routes.append((ip_network((route.get("dst"), route["dst_len"]), strict=False), name))
+                elif route.get("table") == RT_TABLE_MAIN:
+                    metrics = route.get("metrics")
+                    limit = metrics.get("RTAX_MTU") if metrics else None
+                    defaults.append((family, route.get("priority") or 0, index, limit or 0))
+        if not defaults:
+            return Uplink(routes=tuple(routes))
+        family, _, index, limit = min(defaults)
+        (link,) = netlink.link("get", index=index)
+        addresses = netlink.addr("dump", index=index, family=family)
+        usable = [entry.get("address") for entry in addresses if entry["scope"] == RT_SCOPE_UNIVERSE]
+    has_ipv6 = any(entry[0] == socket.AF_INET6 for entry in defaults)
+    return Uplink(limit or link.get("mtu"), next(iter(usable), None), has_ipv6, tuple(routes))
+
+
+def change_notices() -> socket.socket:
+    """Receives a notice for each change of a link or route."""
+    notices = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
+    notices.bind((0, RTMGRP_LINK | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE))
+    return notices
+
+
+def concerns_node(notice: bytes) -> bool:
+    """False for the many notices that our own links cause. Parsing them all would cost more than the links."""
+    kind = int.from_bytes(notice[4:6], sys.byteorder)
+    if kind in (RTM_NEWLINK, RTM_DELLINK):
+        return PREFIX.encode() not in notice and PEER_PREFIX.encode() not in notice
+    # struct rtmsg follows the header: family, dst_len, src_len, tos, table. Our routes are to single hosts.
+    family, length, table = notice[16], notice[17], notice[20]
+    is_ours = length == 32 if family == socket.AF_INET else length == 128 or b"\xfe\x80" + bytes(14) in notice
+    return table == RT_TABLE_MAIN and not is_ours

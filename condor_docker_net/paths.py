@@ -1,0 +1,17 @@
+"""Where things live on a node. Running jobs refer to these paths, so they stay put across upgrades."""
+
+from pathlib import Path
+
+from .hooks import protocol
+
+LIBEXEC = Path(protocol.LIBEXEC)
+ENTER_HELPER = Path(protocol.ENTER_HELPER)
+SOCKET = Path(protocol.SOCKET)
+RUNTIME = SOCKET.parent
+LOCK = RUNTIME / "daemon.lock"
+JOURNAL = RUNTIME / "journal"
+NAMESPACES = RUNTIME / "netns"
+HOSTS = RUNTIME / "hosts"
+CLOSED_INTERFACES = RUNTIME / "closed-interfaces.json"
+DRIVER_SOCKET = Path("/run/docker/plugins") / f"{protocol.DOCKER_NETWORK}.sock"
+LOG = Path("/var/log/condor_docker_net/daemon.log")

@@ -1,0 +1,78 @@
+"""The plain values that the rooms hand to each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a run used, from the job's point of view. None means not measured, which is not 0."""
+
+    network_in: int | None = None
+    network_out: int | None = None
+    packets_in: int | None = None
+    packets_out: int | None = None
+    read_bytes: int | None = None
+    write_bytes: int | None = None
+    reads: int | None = None
+    writes: int | None = None
+    memory_peak: int | None = None
+    memory_peak_anon: int | None = None
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return self._combine(other, sum)
+
+    def __or__(self, other: "Usage") -> "Usage":
+        """The larger of each figure: how a new reading joins the old, so that totals never fall."""
+        return self._combine(other, max)
+
+    def _combine(self, other: "Usage", operation: Callable[[list[int]], int]) -> "Usage":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        measured = ([value for value in pair if value is not None] for pair in pairs)
+        return Usage(*(operation(values) if values else None for values in measured))
+
+
+NO_TRAFFIC = Usage(network_in=0, network_out=0, packets_in=0, packets_out=0)
+
+
+class Universe(IntEnum):
+    """HTCondor's numbers for the universes that we treat specially. Docker and container jobs are vanilla."""
+
+    VANILLA = 5
+    PARALLEL = 11
+    VM = 13
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the ads say about a run."""
+
+    global_id: str
+    cluster: int
+    proc: int
+    run_number: int
+    owner: str = ""
+    accounting_group: str = ""
+    name: str = ""
+    universe: int = Universe.VANILLA
+    slot: str = ""
+    cpus: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.cluster}.{self.proc}"
+
+
+@dataclass(frozen=True)
+class Record:
+    """A run as it is reported: in the job ad, in `status` and in the ledger."""
+
+    run_id: str
+    job: Job
+    uid: int
+    started: float
+    ended: float | None = None
+    mode: str | None = None
+    address: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    gaps: str = ""
