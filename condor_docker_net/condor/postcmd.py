@@ -20,7 +20,7 @@ _PARTS = ("{}Cmd", "{}Args", "{}Arguments", "{}Env", "{}Environment")
 _CHECKS = ("Success{}ExitCode", "Success{}ExitSignal", "Success{}ExitBySignal")
 # A PostCmd that cannot be executed holds the finished job. /bin/sh is there even if we have been removed.
 _SHELL = "/bin/sh"
-_FINISH = f"{LIBEXEC}/finish"
+_SCRIPT = f'test -x {LIBEXEC}/finish && exec {LIBEXEC}/finish "$@"; exec "$@"'
 
 
 def site_allows(config: Config, slot: Any, ad: Any) -> bool:
@@ -39,13 +39,13 @@ def changes(ad: Any, allowed: bool) -> tuple[str, list[str]]:
     if own:
         # As in the starter, a relative command is in the scratch directory.
         where = "" if own.startswith("/") else "$_CONDOR_SCRATCH_DIR/"
-        script = f'{_FINISH}; command=$1; shift; exec "{where}$command" "$@"'
+        script = f'command={where}$1; shift; set -- "$command" "$@"; {_SCRIPT}'
         old_style = (ads.literal(ad, "PostArgs", str) or "").split()
         theirs = ads.literal(ad, "PostArguments", str) or _arguments(*old_style)
         arguments = f"{_arguments('-c', script, 'sh', own)} {theirs} "
     else:
         cleared += _names("Post")
-        arguments = _arguments("-c", _FINISH)
+        arguments = _arguments("-c", _SCRIPT)
     # Clear with undefined: HTCondor 23 would execute an empty string.
     lines = [f"{name} = undefined" for name in cleared if name in ad]
     ours = classad2.ClassAd({"PostCmd": _SHELL, "PostArguments": arguments.replace("\n", " "), PREPARED: True})

@@ -6,9 +6,12 @@ import os
 
 def original_environment() -> dict[bytes, bytes]:
     """The environment that we were started with; Python has since put LC_CTYPE into `os.environ`."""
-    with open("/proc/self/environ", "rb") as file:
-        entries = (entry.partition(b"=") for entry in file.read().split(b"\0"))
-        return {name: value for name, _, value in entries if name}
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = (entry.partition(b"=") for entry in file.read().split(b"\0"))
+            return {name: value for name, _, value in entries if name}
+    except PermissionError:  # the starter runs some docker commands with two different uids; never a job
+        return dict(os.environb)
 
 
 def become(argv: list[bytes], environment: dict[bytes, bytes]) -> None:

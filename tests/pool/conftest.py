@@ -1,0 +1,36 @@
+import subprocess
+
+import pytest
+from harness import CHECKOUT, GUEST, Pool, sandbox
+
+
+@pytest.fixture(scope="session")
+def running_pool(request):
+    """A pool that was up already gets this checkout, and stays up."""
+    pool = Pool(request.config.getoption("--pool"))
+    was_up = sandbox("exec", "--", "true", capture_output=True).returncode == 0
+    try:
+        pool.up()
+        if was_up:
+            sandbox("sync", check=True, capture_output=True)
+            pool.kill_daemon()
+        files = subprocess.run(["tar", "-cC", CHECKOUT / "tests/guest", "."], capture_output=True, check=True).stdout
+        pool.sh(f"mkdir -p {GUEST}; tar -xC {GUEST} --no-same-owner; chmod -R a+rX {GUEST}", stdin=files)
+        pool.wait_healthy()
+        with pool.server("::", far=True):
+            yield pool
+    finally:
+        if not was_up:
+            sandbox("down", check=True)
+
+
+@pytest.fixture
+def pool(running_pool):
+    """No test may leave a job behind, or a traceback in the daemon's log."""
+    log = "journalctl -u condor_docker_net -o cat" if running_pool.is_vm else "cat /var/log/condor_docker_net/*.log"
+    seen = len(running_pool.sh(log))
+    yield running_pool
+    running_pool.empty()
+    news = running_pool.sh(log)[seen:]
+    print(news)
+    assert "Traceback" not in news

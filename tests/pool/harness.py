@@ -1,0 +1,302 @@
+"""The pool's vocabulary, for tests. Every wait names what would make it pointless."""
+
+import contextlib
+import itertools
+import json
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+GUEST = "/opt/tests"
+LIBEXEC = "/usr/libexec/condor_docker_net"
+LEDGER = "/var/lib/condor_docker_net/ledger.sqlite"
+CONFIG_D = "/etc/condor/config.d"
+DAEMON = "bin/condor_docker_net [d]aemon"
+PORT = 5001
+MB = 10**6
+MiB = 1 << 20
+IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
+
+both_universes = pytest.mark.parametrize("universe", ["vanilla", "docker"])
+
+
+def _over_tcp(host, port, script):
+    """nc itself copies a kilobyte at a time, which makes far more headers than a real transfer has."""
+    return f"busybox nc {host} {port} -e /bin/sh -c {shlex.quote(script)}\n"
+
+
+def get(count, host="192.0.2.2", port=PORT):
+    """Shell text that downloads `count` bytes, and fails if it gets fewer."""
+    return _over_tcp(host, port, f'echo get {count}; test "$(busybox cat | busybox wc -c)" = {count}')
+
+
+def put(count, host="192.0.2.2", port=PORT):
+    return _over_tcp(host, port, f"echo put {count}; busybox dd if=/dev/zero bs={MB} count={count // MB} status=none; read x || :")
+
+
+def write_direct(mebibytes, path="direct.bin"):
+    return f"busybox dd if=/dev/zero of={path} bs=1M count={mebibytes} oflag=direct 2>/dev/null; rm {path}\n"
+
+
+def spike(mebibytes):
+    return f"busybox dd if=/dev/zero of=/dev/null bs={mebibytes}M count=1 2>/dev/null\n"
+
+
+def python(text):
+    return f"python3 - <<'PYTHON'\n{text}\nPYTHON\n"
+
+
+def assert_carried(measured, payload):
+    assert payload <= measured <= payload * 1.06
+
+
+def sandbox(*arguments, **options):
+    return subprocess.run([sys.executable, CHECKOUT / "sandbox/pool", *arguments], **options)
+
+
+class Pool:
+    def __init__(self, kind):
+        self.kind = kind
+        self.is_vm = kind == "vm"
+        self.patience = 600 if self.is_vm else 90
+        self._numbers = itertools.count(int(time.time()) % 10**6 * 1000)
+
+    def up(self):
+        sandbox("up", *(["--vm"] if self.is_vm else ["--condor", self.kind]), check=True)
+
+    def attempt(self, script, user="root", far=False, stdin=b""):
+        where = ["--user", user, *(["--far"] if far else [])]
+        done = sandbox("exec", *where, "--", "sh", "-ec", script, input=stdin, capture_output=True, timeout=900)
+        done.stdout, done.stderr = (data.decode(errors="surrogateescape") for data in (done.stdout, done.stderr))
+        return done
+
+    def sh(self, script, **options):
+        done = self.attempt(script, **options)
+        assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def write(self, path, text, mode="644", user="root"):
+        self.sh(f"cat >{path}; chmod {mode} {path}", stdin=text.encode(), user=user)
+
+    def wait(self, what, probe, seconds=None):
+        """The first true result of `probe`."""
+        deadline = time.monotonic() + (seconds or self.patience)
+        while not (result := probe()):
+            assert time.monotonic() < deadline, f"gave up waiting for {what}"
+            time.sleep(1 if self.is_vm else 0.15)
+        return result
+
+    @contextlib.contextmanager
+    def background(self, command, **where):
+        pid = self.sh(f"setsid {command} </dev/null >/dev/null 2>&1 & echo $!", **where).strip()
+        try:
+            yield pid
+        finally:
+            self.attempt(f"kill {pid}")
+
+    @contextlib.contextmanager
+    def server(self, address, port=PORT, far=False):
+        with self.background(f"python3 {GUEST}/server.py {address} {port}", far=far):
+            self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {port}'", far=far))
+            yield
+
+    @contextlib.contextmanager
+    def changed(self, do, undo, **where):
+        try:
+            self.sh(do, **where)
+            yield
+        finally:
+            self.sh(undo, **where)
+
+    def submit(self, script, universe="vanilla", user="alice", count=1, **commands):
+        """`my_Name` stands for `+Name`. With a count, returns that many jobs."""
+        folder = f"/home/{user}/job{next(self._numbers)}"
+        description = {
+            "universe": universe,
+            "executable": "job.sh",
+            "should_transfer_files": "yes",
+            "output": "out.$(Process)",
+            "error": "err.$(Process)",
+            "log": "log",
+            "request_memory": "512",
+            "request_disk": "1024",
+            **({"docker_image": "sandbox/busybox"} if universe == "docker" else {}),
+            **commands,
+        }
+        lines = [f"{name.replace('my_', '+', 1)} = {value}" for name, value in description.items() if value is not None]
+        submit_file = shlex.quote("\n".join([*lines, f"queue {count}"]))
+        first = self.sh(
+            f"mkdir {folder}; cd {folder}; cat >job.sh; chmod +x job.sh; printf '%s\\n' {submit_file} >job.sub\n"
+            "condor_submit -terse job.sub",
+            stdin=f"#!/bin/sh\nset -e\n{script}\n".encode(),
+            user=user,
+        )
+        jobs = [Job(self, int(first.split(".")[0]), proc, folder, user) for proc in range(count)]
+        return jobs if count > 1 else jobs[0]
+
+    def run(self, script, universe="vanilla", **options):
+        """The final ad of a job that must succeed."""
+        return self.submit(script, universe, **options).succeeded()
+
+    def ads(self, command):
+        return json.loads(self.sh(f"{command} -json") or "[]")
+
+    def ledger(self, where="1", path=LEDGER):
+        query = (
+            "import json, sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.row_factory = sqlite3.Row;"
+            "print(json.dumps([dict(row) for row in db.execute(sys.argv[2])]))"
+        )
+        return json.loads(self.sh(shlex.join(["python3", "-c", query, path, f"SELECT * FROM runs WHERE {where}"])))
+
+    def status(self):
+        return json.loads(self.sh("condor_docker_net status --json"))
+
+    def machine(self):
+        return (self.ads("condor_status -constraint 'DynamicSlot =!= true'") or [{}])[0]
+
+    def wait_healthy(self):
+        def healthy():
+            done = self.attempt("condor_docker_net status")
+            return not done.returncode and "status:" not in done.stderr and self.machine().get("DockerNetHealthy")
+
+        self.wait("a healthy node", healthy)
+
+    def wait_problem(self, text):
+        return self.wait(f"{text!r} in the machine ad", lambda: text in self.machine().get("DockerNetProblems", ""))
+
+    def reconfig(self, setup=False):
+        """Returns when the daemon has the new configuration."""
+        self.sh("condor_docker_net setup" if setup else f"condor_reconfig; python3 {GUEST}/ask.py reload")
+
+    @contextlib.contextmanager
+    def configured(self, text, setup=False, name="60-test"):
+        try:
+            self.write(f"{CONFIG_D}/{name}", text + "\n")
+            self.reconfig(setup)
+            yield
+        finally:
+            self.sh(f"rm {CONFIG_D}/{name}")
+            self.reconfig(setup)
+            self.wait_healthy()
+
+    def daemon_pid(self):
+        return self.attempt(f"pgrep -of '{DAEMON}'").stdout.strip()
+
+    def kill_daemon(self):
+        """Returns when its successor answers."""
+        old = self.daemon_pid()
+        self.sh(f"kill -9 {old}")
+        self.wait("a new daemon", lambda: self.daemon_pid() not in ("", old))
+        self.wait("its answer", lambda: not self.attempt("condor_docker_net status").returncode)
+
+    @contextlib.contextmanager
+    def daemon_down(self):
+        if self.is_vm:
+            units = "condor_docker_net.service condor_docker_net.socket condor_docker_net-driver.socket"
+            off, on = f"systemctl stop {units}", f"systemctl start {units}"
+        else:
+            off, on = (f"condor_{verb} -daemon CONDOR_DOCKER_NET" for verb in ("off", "on"))
+        with self.changed(off, on):
+            self.wait("the daemon to stop", lambda: not self.daemon_pid())
+            yield
+        self.wait_healthy()
+
+    def empty(self):
+        """Remove all jobs, and wait until the daemon has forgotten them."""
+        left = "condor_q -allusers -af ClusterId; ls /run/condor_docker_net/journal"
+        if self.sh(left):
+            self.attempt("condor_rm -all")
+            self.wait("an empty pool", lambda: not self.sh(left))
+
+    def inventory(self):
+        return sorted(self.sh(f"sh {GUEST}/inventory.sh").splitlines())
+
+    def assert_as_before(self, before):
+        with contextlib.suppress(AssertionError):
+            self.wait("the clean-up", lambda: self.inventory() == before, seconds=self.patience / 2)
+        assert self.inventory() == before
+
+
+class Job:
+    def __init__(self, pool, cluster, proc, folder, user):
+        self.pool, self.cluster, self.proc, self.folder, self.user = pool, cluster, proc, folder, user
+        self.id = f"{cluster}.{proc}"
+
+    def ad(self):
+        """From the queue, or else from the history."""
+        script = f'ad=$(condor_q {self.id} -json); echo "${{ad:-$(condor_history {self.id} -limit 1 -json)}}"'
+        return (json.loads(self.pool.sh(script).strip() or "[]") or [{}])[0]
+
+    def wait(self, what, condition, held_is_fine=False):
+        def probe():
+            ad = self.ad()
+            if ad and condition(ad):
+                return ad
+            assert held_is_fine or ad.get("JobStatus") != HELD, f"held, before {what}: {ad.get('HoldReason')}"
+            assert ad.get("JobStatus") not in (COMPLETED, REMOVED) or self._queued(), f"ended before {what}: {self}"
+            return None
+
+        return self.pool.wait(f"job {self.id}: {what}", probe)
+
+    def _queued(self):
+        return self.pool.sh(f"condor_q {self.id} -af ClusterId")
+
+    def __str__(self):
+        return self.pool.attempt(f"cd {self.folder}; tail -n 30 log out.{self.proc} err.{self.proc}").stdout
+
+    def ended(self):
+        self.wait("its end", lambda ad: ad["JobStatus"] in (COMPLETED, REMOVED))
+        return self.pool.wait("the history", lambda: self.pool.ads(f"condor_history {self.id} -limit 1"))[0]
+
+    def succeeded(self):
+        ad = self.ended()
+        assert ad.get("ExitCode") == 0, str(self)
+        return ad
+
+    def held(self):
+        return self.wait("the hold", lambda ad: ad["JobStatus"] == HELD)
+
+    def received(self, count):
+        return self.wait(f"NetworkIn >= {count}", lambda ad: (ad.get("NetworkIn") or 0) >= count)
+
+    def output(self):
+        return self.pool.sh(f"cat {self.folder}/out.{self.proc}")
+
+    def records(self, count=1):
+        def probe():
+            rows = self.pool.ledger(f"cluster = {self.cluster} AND proc = {self.proc}")
+            return rows if len(rows) >= count else None
+
+        rows = self.pool.wait(f"{count} ledger records of job {self.id}", probe)
+        assert len(rows) == count
+        return rows
+
+    def journal(self):
+        def probe():
+            texts = self.pool.attempt("for f in /run/condor_docker_net/journal/*; do cat $f; echo; done").stdout
+            runs = (json.loads(line)["run"] for line in texts.splitlines() if line)
+            return next((r for r in runs if (r["job"]["cluster"], r["job"]["proc"]) == (self.cluster, self.proc)), None)
+
+        return self.pool.wait(f"the run of job {self.id}", probe)
+
+    def scratch(self):
+        """The directory in which a job that said PAUSE is waiting."""
+        search = f"grep -ls '^ClusterId = {self.cluster}$' $(find /var/lib/condor/execute -name .job.ad) </dev/null"
+
+        def probe():
+            folders = (str(Path(ad).parent) for ad in self.pool.attempt(search).stdout.split())
+            return next((f for f in folders if not self.pool.attempt(f"test -e {f}/paused").returncode), None)
+
+        return self.pool.wait(f"job {self.id} to pause", probe)
+
+    def resume(self):
+        self.pool.sh(f"rm {self.scratch()}/paused")
+
+
+# Shell text that waits for Job.resume().
+PAUSE = ": >paused; while test -e paused; do sleep 0.2; done\n"

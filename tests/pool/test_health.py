@@ -1,0 +1,157 @@
+"""When the node cannot count, it says why, and no job suffers or runs uncounted."""
+
+import json
+
+import pytest
+from harness import IDLE, LIBEXEC, MB, PAUSE, assert_carried, both_universes, get
+
+
+def assert_waiting(pool, *jobs):
+    """Sit out two negotiation cycles, which would have matched them."""
+    cycle = "condor_status -negotiator -af LastNegotiationCycleTime0"
+    for _ in range(2):
+        last = pool.sh(cycle)
+        pool.wait("a negotiation cycle", lambda last=last: pool.sh(cycle) != last)
+    for job in jobs:
+        ad = job.ad()
+        assert (ad["JobStatus"], ad.get("NumJobStarts", 0)) == (IDLE, 0)
+
+
+@pytest.mark.core
+def test_doctor_is_content_and_setup_is_safe_to_repeat(pool):
+    findings = json.loads(pool.sh("condor_docker_net doctor --json"))
+    assert {"files", "knobs", "cgroups", "namespaces", "network", "docker", "daemon"} <= {f["check"] for f in findings}
+    assert all(f["level"] == "ok" or "cgroup v1" in f["text"] for f in findings), findings
+    assert pool.machine()["DockerNetVersion"] == pool.sh("condor_docker_net --version").split()[1]
+    job = pool.submit(get(MB) + PAUSE + get(MB))
+    job.scratch()
+    assert "wrote" not in pool.sh("condor_docker_net setup")
+    job.resume()
+    assert_carried(job.succeeded()["NetworkIn"], 2 * MB)
+
+
+def test_doctor_names_a_damaged_installation_and_setup_mends_it(pool):
+    with pool.changed(f"rm {LIBEXEC}/finish", "condor_docker_net setup"):
+        done = pool.attempt("condor_docker_net doctor")
+        assert done.returncode == 1 and f"{LIBEXEC}/finish" in done.stdout and "setup" in done.stdout
+    pool.sh("condor_docker_net doctor")
+
+
+def test_a_bad_knob_is_named_everywhere_and_jobs_wait(pool):
+    with pool.configured("DOCKER_NET_SUBNET = 10.300.0.0/16"):
+        pool.wait_problem("DOCKER_NET_SUBNET")
+        for command in ("doctor", "setup", "setup --dry-run"):
+            done = pool.attempt(f"condor_docker_net {command}")
+            assert done.returncode == 1 and "DOCKER_NET_SUBNET = 10.300.0.0/16" in done.stdout + done.stderr
+        job = pool.submit(get(MB))
+        assert_waiting(pool, job)
+    assert_carried(job.succeeded()["NetworkIn"], MB)
+
+
+def test_condor_reconfig_applies_knobs_as_people_type_them(pool):
+    text = "docker_net_subnet =  10.77.0.9 / 24 \r\nDocker_Net_Mtu = 1,400\r\nDOCKER_NET_SUBNETT = 1\r"
+    with pool.changed(f"printf '{text}\n' >/etc/condor/config.d/61-typed", "rm /etc/condor/config.d/61-typed"):
+        pool.sh("condor_reconfig")
+        pool.wait("the daemon's warning", lambda: "mean DOCKER_NET_SUBNET?" in pool.attempt("condor_docker_net status").stderr)
+        job = pool.submit("ip link show eth0")
+        assert job.succeeded()["NetworkAddress"].startswith("10.77.0.") and "mtu 1400" in job.output()
+    pool.reconfig()
+
+
+def test_a_syntax_error_in_the_configuration_does_not_stop_the_daemon(pool):
+    daemon = pool.daemon_pid()
+    with pool.changed("echo 'what is this' >/etc/condor/config.d/61-bad", "rm /etc/condor/config.d/61-bad"):
+        pool.sh(f"kill -HUP {daemon}")
+        pool.wait("the complaint", lambda: "61-bad" in pool.attempt("condor_docker_net status").stderr)
+    pool.reconfig()
+    pool.wait_healthy()
+    assert pool.daemon_pid() == daemon
+
+
+@pytest.mark.core
+def test_with_the_daemon_down_jobs_wait_and_local_ones_run(pool):
+    with pool.daemon_down():
+        pool.wait_problem("does not answer")
+        jobs = [pool.submit(get(MB), universe) for universe in ("vanilla", "docker")]
+        for universe in ("local", "scheduler"):
+            assert "NetworkIn" not in pool.run(get(MB), universe, should_transfer_files=None)
+        assert_waiting(pool, *jobs)
+        assert "does not answer" in pool.attempt("condor_docker_net doctor").stdout
+    for job in jobs:
+        assert_carried(job.succeeded()["NetworkIn"], MB)
+
+
+def test_a_job_that_matched_before_the_outage_was_known_goes_back_to_idle(pool):
+    cron = pool.sh(f"pgrep -f '{LIBEXEC}/[c]ron'").strip()
+    with pool.changed(f"kill -STOP {cron}", f"kill -CONT {cron}"), pool.daemon_down():
+        jobs = [pool.submit(get(MB), universe) for universe in ("vanilla", "docker")]
+        for job in jobs:
+            pool.wait("the refusal", lambda job=job: "does not answer" in pool.sh(f"cat {job.folder}/log"))
+            assert job.ad().get("NumJobStarts", 0) == 0
+    for job in jobs:
+        ad = job.succeeded()
+        assert_carried(ad["NetworkIn"], MB)
+        assert "NumHolds" not in ad
+
+
+def test_the_admin_may_prefer_running_jobs_uncounted(pool):
+    with pool.configured("DOCKER_NET_ON_FAILURE = Run"), pool.daemon_down():
+        jobs = [pool.submit(get(MB), universe) for universe in ("vanilla", "docker")]
+        for ad in (job.succeeded() for job in jobs):
+            assert ad.get("NetworkIn") is None and "does not answer" in ad["DockerNetGaps"]
+
+
+def test_a_subnet_that_overlaps_a_route_is_named(pool):
+    route = "198.18.4.0/24 via 192.0.2.2"
+    with pool.changed(f"ip route add {route}", f"ip route del {route}"):
+        pool.wait_problem("overlaps the route to 198.18.4.0/24")
+        assert "DOCKER_NET_SUBNET" in pool.attempt("condor_docker_net doctor").stdout
+        assert_waiting(pool, job := pool.submit(get(MB)))
+    assert_carried(job.succeeded()["NetworkIn"], MB)
+
+
+def test_when_addresses_run_out_jobs_take_turns(pool):
+    with pool.configured("DOCKER_NET_SUBNET = 198.19.0.0/30"):
+        first = pool.submit(get(MB) + PAUSE, count=2)
+        for job in first:
+            job.scratch()
+        pool.wait_problem("has no free address")
+        assert_waiting(pool, late := pool.submit(get(MB), "docker"))
+        for job in first:
+            job.resume()
+        for job in (*first, late):
+            assert_carried(job.succeeded()["NetworkIn"], MB)
+
+
+@both_universes
+def test_a_job_that_loses_the_race_for_the_last_address_is_not_held(pool, universe):
+    with pool.configured("DOCKER_NET_SUBNET = 198.19.0.0/30"):
+        for job in pool.submit(get(MB) + "sleep 2", universe, count=4):
+            ad = job.succeeded()
+            assert_carried(ad["NetworkIn"], MB)
+            assert "NumHolds" not in ad
+
+
+@pytest.mark.vm  # the limit is not confined to the native sandbox
+@pytest.mark.parametrize("kind", ["net", "user"])
+def test_forbidden_namespaces_are_named(pool, kind):
+    name = f"user.max_{kind}_namespaces"
+    with pool.changed(f"sysctl {name}=0", f"sysctl {name}={pool.sh(f'sysctl -n {name}')}"):
+        pool.wait_problem(name)
+        assert ("privileged" in pool.attempt("condor_docker_net doctor").stdout) == (kind == "user")
+        assert_waiting(pool, job := pool.submit(get(MB)))
+    assert_carried(job.succeeded()["NetworkIn"], MB)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "knob"),
+    [
+        ("60-test", "SLOT_TYPE_1.USER_JOB_WRAPPER = /bin/env", "SLOT_TYPE_1.USER_JOB_WRAPPER"),
+        ("zz-test", "START = true", "START"),
+    ],
+)
+def test_setup_refuses_by_name_what_it_cannot_preserve(pool, name, text, knob):
+    with pool.configured(text, name=name):
+        done = pool.attempt("condor_docker_net setup")
+        assert done.returncode == 1 and f": {knob} " in done.stderr
+        pool.wait_problem(knob)
