@@ -19,9 +19,10 @@ T = TypeVar("T", int, str)
 def parse(text: bytes) -> Any:
     """An ad in HTCondor's long form; of two lines for one name, the later wins."""
     lines = [line for line in text.decode(errors="replace").replace("\0", "").split("\n") if line.strip()]
-    if (whole := _parse("\n".join(lines))) is not None:
+    whole = _parse("\n".join(lines))
+    if whole is not None and len(whole) == len({line.partition("=")[0].strip().lower() for line in lines}):
         return whole
-    # One attribute that our library cannot read must not cost the job its run.
+    # The library stops, without a word, at the first line that it cannot read.
     ad = classad2.ClassAd()
     for line in lines:
         if (part := _parse(line)) is not None:

@@ -47,7 +47,7 @@ def changes(ad: Any, allowed: bool) -> tuple[str, list[str]]:
         cleared += _names("Post")
         arguments = _arguments("-c", _SCRIPT)
     # Clear with undefined: HTCondor 23 would execute an empty string.
-    lines = [f"{name} = undefined" for name in cleared if name in ad]
+    lines = [f"{name} = undefined" for name in cleared]
     ours = classad2.ClassAd({"PostCmd": _SHELL, "PostArguments": arguments.replace("\n", " "), PREPARED: True})
     outside = [name for name in ("PreCmd", "PostCmd") if allowed and name in ad]
     gaps = [f"{name} runs outside the job's namespace and is not counted" for name in outside]

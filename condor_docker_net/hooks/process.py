@@ -16,8 +16,7 @@ def original_environment() -> dict[bytes, bytes]:
 
 def become(argv: list[bytes], environment: dict[bytes, bytes]) -> None:
     """Exec `argv`; returns only by raising OSError."""
-    # Python ignores these two, and an exec would pass that on.
-    _signal.signal(_signal.SIGPIPE, _signal.SIG_DFL)
+    # Python ignores SIGXFSZ and SIGPIPE, and an exec passes that on. So does the starter, but only for SIGPIPE.
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
     os.execve(argv[0], argv, environment)
 

@@ -17,9 +17,10 @@ def running_pool(request):
         files = subprocess.run(["tar", "-cC", CHECKOUT / "tests/guest", "."], capture_output=True, check=True).stdout
         pool.sh(f"mkdir -p {GUEST}; tar -xC {GUEST} --no-same-owner; chmod -R a+rX {GUEST}", stdin=files)
         pool.wait_healthy()
-        with pool.server("::", far=True):
-            yield pool
+        pool.start_far_server()
+        yield pool
     finally:
+        pool.disconnect()
         if not was_up:
             sandbox("down", check=True)
 

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
+SANDBOX = [sys.executable, CHECKOUT / "sandbox/pool"]
+AGENT = (CHECKOUT / "tests/guest/agent.py").read_text()
 GUEST = "/opt/tests"
 LIBEXEC = "/usr/libexec/condor_docker_net"
 LEDGER = "/var/lib/condor_docker_net/ledger.sqlite"
@@ -36,7 +38,9 @@ def get(count, host="192.0.2.2", port=PORT):
 
 
 def put(count, host="192.0.2.2", port=PORT):
-    return _over_tcp(host, port, f"echo put {count}; busybox dd if=/dev/zero bs={MB} count={count // MB} status=none; read x || :")
+    return _over_tcp(
+        host, port, f"echo put {count}; busybox dd if=/dev/zero bs={MB} count={count // MB} status=none; read x || :"
+    )
 
 
 def write_direct(mebibytes, path="direct.bin"):
@@ -56,24 +60,37 @@ def assert_carried(measured, payload):
 
 
 def sandbox(*arguments, **options):
-    return subprocess.run([sys.executable, CHECKOUT / "sandbox/pool", *arguments], **options)
+    return subprocess.run([*SANDBOX, *arguments], **options)
 
 
 class Pool:
     def __init__(self, kind):
         self.kind = kind
         self.is_vm = kind == "vm"
-        self.patience = 600 if self.is_vm else 90
+        self.patience = 600 if self.is_vm else 70
+        self._agents = {}
         self._numbers = itertools.count(int(time.time()) % 10**6 * 1000)
 
     def up(self):
         sandbox("up", *(["--vm"] if self.is_vm else ["--condor", self.kind]), check=True)
 
     def attempt(self, script, user="root", far=False, stdin=b""):
-        where = ["--user", user, *(["--far"] if far else [])]
-        done = sandbox("exec", *where, "--", "sh", "-ec", script, input=stdin, capture_output=True, timeout=900)
-        done.stdout, done.stderr = (data.decode(errors="surrogateescape") for data in (done.stdout, done.stderr))
-        return done
+        if (user, far) not in self._agents:
+            where = ["--user", user, *(["--far"] if far else [])]
+            command = [*SANDBOX, "exec", *where, "--", "python3", "-c", AGENT]
+            self._agents[user, far] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        agent = self._agents[user, far]
+        agent.stdin.write(json.dumps([script, stdin.decode("latin-1")]).encode() + b"\n")
+        agent.stdin.flush()
+        return subprocess.CompletedProcess(script, *json.loads(agent.stdout.readline()))
+
+    def disconnect(self):
+        while self._agents:
+            agent = self._agents.popitem()[1]
+            agent.kill()
+            agent.stdin.close()
+            agent.stdout.close()
+            agent.wait()
 
     def sh(self, script, **options):
         done = self.attempt(script, **options)
@@ -88,7 +105,7 @@ class Pool:
         deadline = time.monotonic() + (seconds or self.patience)
         while not (result := probe()):
             assert time.monotonic() < deadline, f"gave up waiting for {what}"
-            time.sleep(1 if self.is_vm else 0.15)
+            time.sleep(1 if self.is_vm else 0.1)
         return result
 
     @contextlib.contextmanager
@@ -100,10 +117,15 @@ class Pool:
             self.attempt(f"kill {pid}")
 
     @contextlib.contextmanager
-    def server(self, address, port=PORT, far=False):
-        with self.background(f"python3 {GUEST}/server.py {address} {port}", far=far):
-            self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {port}'", far=far))
+    def server(self, address, port):
+        with self.background(f"python3 {GUEST}/server.py {address} {port}"):
+            self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {port}'"))
             yield
+
+    def start_far_server(self):
+        if not self.sh(f"ss -Hltn 'sport = {PORT}'", far=True):
+            self.sh(f"setsid python3 {GUEST}/server.py :: {PORT} </dev/null >/dev/null 2>&1 &", far=True)
+            self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {PORT}'", far=True))
 
     @contextlib.contextmanager
     def changed(self, do, undo, **where):
@@ -170,8 +192,8 @@ class Pool:
         return self.wait(f"{text!r} in the machine ad", lambda: text in self.machine().get("DockerNetProblems", ""))
 
     def reconfig(self, setup=False):
-        """Returns when the daemon has the new configuration."""
-        self.sh("condor_docker_net setup" if setup else f"condor_reconfig; python3 {GUEST}/ask.py reload")
+        """Returns when the daemon has the new configuration. Starters read it anyway; `setup` tells the rest."""
+        self.sh("condor_docker_net setup" if setup else f"python3 {GUEST}/ask.py reload")
 
     @contextlib.contextmanager
     def configured(self, text, setup=False, name="60-test"):
@@ -229,7 +251,7 @@ class Job:
 
     def ad(self):
         """From the queue, or else from the history."""
-        script = f'ad=$(condor_q {self.id} -json); echo "${{ad:-$(condor_history {self.id} -limit 1 -json)}}"'
+        script = f'ad=$(condor_q {self.id} -json); printf %s "${{ad:-$(condor_history {self.id} -limit 1 -json)}}"'
         return (json.loads(self.pool.sh(script).strip() or "[]") or [{}])[0]
 
     def wait(self, what, condition, held_is_fine=False):
@@ -286,13 +308,12 @@ class Job:
 
     def scratch(self):
         """The directory in which a job that said PAUSE is waiting."""
-        search = f"grep -ls '^ClusterId = {self.cluster}$' $(find /var/lib/condor/execute -name .job.ad) </dev/null"
-
-        def probe():
-            folders = (str(Path(ad).parent) for ad in self.pool.attempt(search).stdout.split())
-            return next((f for f in folders if not self.pool.attempt(f"test -e {f}/paused").returncode), None)
-
-        return self.pool.wait(f"job {self.id} to pause", probe)
+        search = (
+            "for mark in $(find /var/lib/condor/execute -name paused); do cd ${mark%/*}; "
+            f"if grep -qx 'ClusterId = {self.cluster}' .job.ad && grep -qx 'ProcId = {self.proc}' .job.ad; "
+            "then pwd; fi; done"
+        )
+        return self.pool.wait(f"job {self.id} to pause", lambda: self.pool.attempt(search).stdout.strip())
 
     def resume(self):
         self.pool.sh(f"rm {self.scratch()}/paused")

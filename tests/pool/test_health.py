@@ -8,7 +8,7 @@ from harness import IDLE, LIBEXEC, MB, PAUSE, assert_carried, both_universes, ge
 
 def assert_waiting(pool, *jobs):
     """Sit out two negotiation cycles, which would have matched them."""
-    cycle = "condor_status -negotiator -af LastNegotiationCycleTime0"
+    cycle = "grep 'Started Negotiation Cycle' /var/log/condor/NegotiatorLog | tail -n 1"
     for _ in range(2):
         last = pool.sh(cycle)
         pool.wait("a negotiation cycle", lambda last=last: pool.sh(cycle) != last)
@@ -52,7 +52,9 @@ def test_condor_reconfig_applies_knobs_as_people_type_them(pool):
     text = "docker_net_subnet =  10.77.0.9 / 24 \r\nDocker_Net_Mtu = 1,400\r\nDOCKER_NET_SUBNETT = 1\r"
     with pool.changed(f"printf '{text}\n' >/etc/condor/config.d/61-typed", "rm /etc/condor/config.d/61-typed"):
         pool.sh("condor_reconfig")
-        pool.wait("the daemon's warning", lambda: "mean DOCKER_NET_SUBNET?" in pool.attempt("condor_docker_net status").stderr)
+        pool.wait(
+            "the daemon's warning", lambda: "mean DOCKER_NET_SUBNET?" in pool.attempt("condor_docker_net status").stderr
+        )
         job = pool.submit("ip link show eth0")
         assert job.succeeded()["NetworkAddress"].startswith("10.77.0.") and "mtu 1400" in job.output()
     pool.reconfig()
@@ -95,7 +97,7 @@ def test_a_job_that_matched_before_the_outage_was_known_goes_back_to_idle(pool):
 
 
 def test_the_admin_may_prefer_running_jobs_uncounted(pool):
-    with pool.configured("DOCKER_NET_ON_FAILURE = Run"), pool.daemon_down():
+    with pool.configured("DOCKER_NET_ON_FAILURE = Run", setup=True), pool.daemon_down():
         jobs = [pool.submit(get(MB), universe) for universe in ("vanilla", "docker")]
         for ad in (job.succeeded() for job in jobs):
             assert ad.get("NetworkIn") is None and "does not answer" in ad["DockerNetGaps"]

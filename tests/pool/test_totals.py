@@ -117,7 +117,9 @@ while s.recv_into(room):
 def test_a_small_job_inherits_nothing_from_a_big_one_in_its_slot(pool, universe):
     big_part = get(50 * MB) + write_direct(30) + spike(200)
     script = f'if test "$1" = 0; then\n{big_part}fi\n' + get(MB)
-    big, small = (job.succeeded() for job in pool.submit(script, universe, count=2, arguments="$(Process)", request_cpus=8))
+    big, small = (
+        job.succeeded() for job in pool.submit(script, universe, count=2, arguments="$(Process)", request_cpus=8)
+    )
     assert big["LastRemoteHost"] == small["LastRemoteHost"] and big["MemoryPeakBytes"] > 200 * MiB
     assert_carried(small["NetworkIn"], MB)
     assert small["BlkioWriteBytes"] < MiB and small["MemoryPeakBytes"] < 50 * MiB

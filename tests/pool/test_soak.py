@@ -1,0 +1,75 @@
+"""A seeded mix of crashes under a stream of jobs. `make soak` runs it at full length."""
+
+import collections
+import random
+import time
+
+from harness import COMPLETED, DAEMON, HELD, MB, MiB, get, write_direct
+
+FAULTS = {
+    "daemon": (10, f"pkill -9 -of '{DAEMON}'"),
+    "starter": (6, "pkill -9 -n -x condor_starter"),
+    "dockerd": (1, "pkill -9 -x dockerd; sandbox-service start docker"),
+    "startd": (1, "pkill -9 -x condor_startd"),
+}
+PAYLOAD = 2 * MB
+QUICK_RESTARTS = "MASTER_STARTD_BACKOFF_CONSTANT = 1\nMASTER_STARTD_BACKOFF_CEILING = 1"
+
+
+def test_crashes_lose_nothing(pool, pytestconfig):
+    count, seed = pytestconfig.getoption("--soak-jobs"), pytestconfig.getoption("--soak-seed")
+    chance = random.Random(seed)
+    pool.run("true", "docker")
+    pool.empty()
+    before = pool.inventory()
+    began = time.monotonic()
+    script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
+    # Without a lease the shadow does not wait for a starter that we killed.
+    options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 0, "count": count // 2}
+    faults, holds, highest = collections.Counter(), set(), {}
+    with pool.configured(QUICK_RESTARTS, setup=True):
+        clusters = [pool.submit(script, universe, **options)[0] for universe in ("vanilla", "docker")]
+        ours = " || ".join(f"ClusterId == {job.cluster}" for job in clusters)
+        # One of each first, so that a short run has them all.
+        plan = [*chance.sample(list(FAULTS), len(FAULTS))]
+        plan += chance.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=count // 4)
+        columns = "ClusterId,ProcId,JobStatus,HoldReason,DockerNetRun,NetworkIn"
+        while queue := pool.ads(f"condor_q -allusers -attributes {columns}"):
+            assert time.monotonic() - began < 120 + 6 * count, "the jobs do not end"
+            for ad in queue:
+                key = ad["ClusterId"], ad["ProcId"], ad.get("DockerNetRun")
+                assert (ad.get("NetworkIn") or 0) >= highest.get(key, 0), f"the total of {key} fell"
+                highest[key] = ad.get("NetworkIn") or 0
+                if ad["JobStatus"] == HELD:  # HTCondor holds a Docker job whose dockerd died, with or without us
+                    assert key[0] == clusters[1].cluster and "docker_net" not in ad["HoldReason"], ad
+                    holds.add((key, ad["HoldReason"]))
+                    pool.attempt(f"condor_release {key[0]}.{key[1]}")
+            time.sleep(chance.uniform(0.3, 3))
+            if plan and pool.attempt("pgrep -x condor_starter").stdout:
+                faults[fault := plan.pop(0)] += not pool.attempt(FAULTS[fault][1]).returncode
+        pool.wait_healthy()
+        pool.empty()
+
+    history = pool.ads(f"condor_history -constraint '{ours}'")
+    rows = pool.ledger(ours.replace("ClusterId ==", "cluster =").replace("||", "OR"))
+    records = {(row["cluster"], row["proc"], row["run_number"]): row for row in rows}
+    assert len(records) == len(rows), "a run has two records"
+    assert len(history) == count // 2 * 2 and all(ad["JobStatus"] == COMPLETED for ad in history)
+    assert all(key in records and records[key]["network_in"] >= seen for key, seen in highest.items() if seen)
+    failed = [ad for ad in history if ad.get("ExitCode") != 0]
+    # Only a container that died with its dockerd may fail, and it does so without us too.
+    assert all(ad["ClusterId"] == clusters[1].cluster and ad.get("ExitCode") != 1 for ad in failed), failed
+    for ad in (ad for ad in history if ad not in failed):
+        record = records[ad["ClusterId"], ad["ProcId"], ad["NumShadowStarts"]]
+        assert PAYLOAD <= record["network_in"] <= 1.06 * PAYLOAD, record
+        assert 2 * MiB <= record["write_bytes"] <= 3 * MiB, record
+        assert ad.get("DockerNetState") != "final" or ad["NetworkIn"] == record["network_in"]
+    pool.sh("docker container prune -f")  # those of killed starters, which HTCondor removes at its next start
+    pool.assert_as_before(before)
+    final = sum(ad.get("DockerNetState") == "final" for ad in history)
+    print(
+        f"soak: seed {seed}, {len(history)} jobs in {time.monotonic() - began:.0f} s, kills {dict(faults)}, "
+        f"{len(rows)} records, {final} final in the ad, {len(failed)} died with dockerd, {len(holds)} held by HTCondor",
+        *sorted({reason for _, reason in holds}),
+        sep="\n",
+    )
