@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from ..cgroups import gate, naming, slices
 from ..errors import Error
+from ..hooks.protocol import DOCKER_NETWORK
 from ..network import docker_arguments, docker_engine, namespaces
 from ..network.links import Link
 from . import journal, publishing, wiring
@@ -31,15 +32,23 @@ async def create(node: Node, run: Run, arguments: list[str]) -> list[str]:
     elif run.mode == "host":
         network = "host"
     else:
-        wiring.reserve_link(node, run)
         network = docker_arguments.our_network(run.id)
     cgroup_parent = await _make_parent(node, run, request.cgroup_parent)
     if run.mode in ("host", "docker"):
         wiring.count_at_sockets(node, run)
     journal.save(run)
-    if run.link:
+    if run.mode == "nat":
         await _ensure_network(node)
     return request.amended(cgroup_parent, network)
+
+
+def refuse(arguments: list[str]) -> list[str]:
+    """Arguments for a container on a network that does not exist. The DOCKER hook turns that into a requeue.
+
+    It is the only way back to idle from here: the starter holds a job whose `create` fails, and does not act
+    on a shutdown while it waits for one.
+    """
+    return docker_arguments.parse(arguments).amended("", f"{DOCKER_NETWORK}-refused")
 
 
 async def _make_parent(node: Node, run: Run, site_parent: str | None) -> str:
@@ -64,11 +73,15 @@ async def _ensure_network(node: Node) -> None:
         await asyncio.to_thread(docker_engine.ensure_network)
 
 
-async def start(node: Node, run: Run) -> None:
+def start(node: Node, run: Run) -> None:
     """The starter is about to run `docker start`."""
     if gate.is_needed(node.parent(run)):
-        gate.close(node.parent(run))
-        node.spawn(mind_gate(node, run))
+        try:
+            gate.close(node.parent(run))
+        except OSError as error:
+            run.add_gap(f"block I/O ends at the last sample: {error}")
+        else:
+            node.spawn(mind_gate(node, run))
     run.connected = True
     journal.save(run)
     publishing.start_sampling(node, run)

@@ -1,6 +1,7 @@
 """Whether this node can count a job. While it cannot, the machine ad says why and no job matches."""
 
 import asyncio
+import logging
 import time
 
 from ..condor import config, conflicts, knobs
@@ -9,6 +10,8 @@ from ..network import addresses, probe, uplink
 from . import wiring
 from .node import Node
 from .run import Run
+
+log = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 10
 
@@ -34,6 +37,7 @@ async def reload(node: Node) -> None:
         except Error as error:
             node.problems.set("configuration", str(error))
             return
+        log.info("read the configuration")
         node.settings, errors = knobs.read(node.config.site)
         errors += conflicts.find(node.config, node.settings)
         node.problems.set("configuration", "; ".join(errors))

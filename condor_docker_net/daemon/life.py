@@ -60,6 +60,8 @@ def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: b
     except Error as error:
         run.add_gap(f"the job ad gets no totals: {error}")
     node.parent(run).remove()  # an earlier starter may have had this pid
+    if run.mode == "nat":
+        wiring.reserve_link(node, run)
     journal.save(run)
     track(node, run)
     node.spawn(recording.record(node, [run]))
@@ -114,7 +116,7 @@ def give_up(node: Node, run: Run, reason: str) -> bool:
     if node.settings.on_failure == "run":
         publishing.start_sampling(node, run)
         return False
-    if run.starter_pidfd is not None:
+    if run.starter_pidfd is not None and not run.is_container:  # for those, see containers.refuse
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(run.starter_pidfd, signal.SIGQUIT)  # a fast shutdown
     return True

@@ -185,26 +185,23 @@ def _run_of_docker(node: Node, peer: Peer) -> Run:
 
 async def _docker_create(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     async def step() -> Reply:
-        amended = await containers.create(node, run, [os.fsdecode(word) for word in arguments])
-        return Reply(protocol.OK, [os.fsencode(word) for word in amended])
+        return Reply(protocol.OK, [os.fsencode(word) for word in await containers.create(node, run, words)])
 
     if _is_unregistered(node, peer):
         return Reply(protocol.PASS)
-    run = _run_of_docker(node, peer)
-    return await _connecting(node, run, step)
+    run, words = _run_of_docker(node, peer), [os.fsdecode(word) for word in arguments]
+    reply = await _connecting(node, run, step)
+    if reply.word == protocol.EVICTED:
+        return Reply(protocol.OK, [os.fsencode(word) for word in containers.refuse(words)])
+    return reply
 
 
 async def _docker_start(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
-    async def step() -> Reply:
-        await containers.start(node, run)
-        return Reply(protocol.OK)
-
-    if _is_unregistered(node, peer):
-        return Reply(protocol.PASS)
-    run = _run_of_docker(node, peer)
-    if run.gave_up or not run.is_container:  # it was created without us
-        return Reply(protocol.PASS)
-    return await _connecting(node, run, step)
+    if not _is_unregistered(node, peer):
+        run = _run_of_docker(node, peer)
+        if run.is_container and not run.gave_up and run.ended is None:  # else it was created without us
+            containers.start(node, run)
+    return Reply(protocol.OK)
 
 
 async def _finish(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:

@@ -25,7 +25,6 @@ async def enter(node: Node, run: Run, peer: Peer) -> Reply:
         return Reply(protocol.OK)
     if not run.link_ready:
         if not run.privileged:
-            wiring.reserve_link(node, run)
             return Reply(protocol.CREATE)
         await _plug_in(node, run, None)
     if run.privileged:
@@ -45,9 +44,8 @@ async def offer(node: Node, run: Run, peer: Peer) -> Reply:
 
 
 async def _plug_in(node: Node, run: Run, namespace: int | None) -> None:
-    link = wiring.reserve_link(node, run)
-    if Path("/etc/hosts").exists():
-        hosts = hostnames.private_hosts(link, node.config.site.get("FULL_HOSTNAME", ""))
+    if run.link and Path("/etc/hosts").exists():
+        hosts = hostnames.private_hosts(run.link, node.config.site.get("FULL_HOSTNAME", ""))
         replace_file(run.hosts_file, hosts, 0o644)
     await asyncio.to_thread(namespaces.pin, namespace, run.namespace)
     await wiring.make_link(node, run, run.namespace)

@@ -19,20 +19,17 @@ log = logging.getLogger(__name__)
 _DNS_PORT = 53
 
 
-def reserve_link(node: Node, run: Run) -> links.Link:
+def reserve_link(node: Node, run: Run) -> None:
     """Decided and journalled before anything is made, so that a crash leaves nothing unaccounted for."""
-    if not run.link:
-        address = node.last_address = addresses.next_free(node.settings.subnet, node.addresses, node.last_address)
-        node.addresses.add(address)
-        address6 = addresses.ipv6_twin(address, node.settings.subnet6) if node.wants_ipv6 else None
-        run.link = links.Link(run.link_name, address, address6, node.settings.mtu or node.uplink.mtu)
-        journal.save(run)
-    return run.link
+    address = node.last_address = addresses.next_free(node.settings.subnet, node.addresses, node.last_address)
+    address6 = addresses.ipv6_twin(address, node.settings.subnet6) if node.wants_ipv6 else None
+    run.link = links.Link(run.link_name, address, address6, node.settings.mtu or node.uplink.mtu)
 
 
 async def make_link(node: Node, run: Run, namespace: Path | None) -> links.Link:
     """Replaces the link that an interrupted attempt or an earlier container left, and keeps its totals."""
-    link = reserve_link(node, run)
+    link = run.link
+    assert link
     if run.link_ready:
         usage = run.usage | (run.earlier_links + (links.traffic(link.name) or Usage()))
         run.usage = usage

@@ -7,7 +7,7 @@ import time
 from . import client, process, protocol
 from .site import Site
 
-_PATIENCE_SECONDS = 20
+_PATIENCE_SECONDS = 3
 
 
 def main() -> int:
@@ -31,7 +31,7 @@ def main() -> int:
 
 
 def _consult(site: Site, verb: bytes, arguments: list[bytes]) -> list[bytes]:
-    """A failed `create` or `start` holds the job, so wait for the daemon's yes, or for the eviction."""
+    """A failed `create` or `start` holds the job, so wait for the daemon for as long as it takes."""
     while True:
         try:
             reply = client.ask(verb, *arguments, patience=_PATIENCE_SECONDS)

@@ -9,7 +9,7 @@ import sys
 from . import ad, client, process, protocol
 from .site import Site
 
-_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS = 5
 _HOLD = 1
 _BACK_TO_IDLE = 300
 # The drop-in lets PostCmd run when this is true, so a job's own value must never survive.

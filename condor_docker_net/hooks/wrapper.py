@@ -10,7 +10,7 @@ import time
 from . import ad, client, process, protocol
 from .site import Site
 
-_PATIENCE_SECONDS = 20
+_PATIENCE_SECONDS = 3
 
 
 def main() -> int:

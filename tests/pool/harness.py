@@ -193,7 +193,11 @@ class Pool:
 
     def reconfig(self, setup=False):
         """Returns when the daemon has the new configuration. Starters read it anyway; `setup` tells the rest."""
-        self.sh("condor_docker_net setup" if setup else f"python3 {GUEST}/ask.py reload")
+        if setup:
+            now = int(self.sh("date +%s"))
+            self.sh("condor_docker_net setup")
+            self.wait("the startd", lambda: self.machine().get("DaemonLastReconfigTime", 0) >= now)
+        self.sh(f"python3 {GUEST}/ask.py reload")
 
     @contextlib.contextmanager
     def configured(self, text, setup=False, name="60-test"):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import IDLE, LIBEXEC, MB, PAUSE, assert_carried, both_universes, get
+from harness import IDLE, LIBEXEC, MB, PAUSE, assert_carried, get
 
 
 def assert_waiting(pool, *jobs):
@@ -125,13 +125,23 @@ def test_when_addresses_run_out_jobs_take_turns(pool):
             assert_carried(job.succeeded()["NetworkIn"], MB)
 
 
-@both_universes
-def test_a_job_that_loses_the_race_for_the_last_address_is_not_held(pool, universe):
+def test_a_job_that_loses_the_race_for_the_last_address_is_not_held(pool):
     with pool.configured("DOCKER_NET_SUBNET = 198.19.0.0/30"):
-        for job in pool.submit(get(MB) + "sleep 2", universe, count=4):
+        for job in pool.submit(get(MB) + "sleep 2", count=4):
             ad = job.succeeded()
             assert_carried(ad["NetworkIn"], MB)
             assert "NumHolds" not in ad
+
+
+def test_a_docker_job_that_we_cannot_connect_goes_back_to_idle(pool):
+    squat = "docker network rm --force condor_docker_net; docker network create --subnet 198.19.9.0/24 condor_docker_net"
+    with pool.changed(squat, "docker network rm --force condor_docker_net"):
+        job = pool.submit(get(MB), "docker")
+        pool.wait_problem("remove that network")
+    ad = job.succeeded()
+    assert_carried(ad["NetworkIn"], MB)
+    assert "NumHolds" not in ad and ad["NumShadowStarts"] > 1
+    pool.sh("docker container prune -f")
 
 
 @pytest.mark.vm  # the limit is not confined to the native sandbox

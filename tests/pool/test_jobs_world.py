@@ -142,7 +142,7 @@ def _session_is_counted(pool, universe):
     job = pool.submit("busybox nc -ll -p 7000 -e busybox echo inside &\n" + PAUSE + "kill $!", universe)
     job.scratch()
     job.wait("running", lambda ad: ad["JobStatus"] == RUNNING)
-    pool.write("/home/alice/session.sh", get(5 * MB) + "&& busybox nc 127.0.0.1 7000 </dev/null\n", user="alice")
+    pool.write("/home/alice/session.sh", get(5 * MB).strip() + " && busybox nc 127.0.0.1 7000 </dev/null\n", user="alice")
     assert "inside" in pool.sh(f'condor_ssh_to_job -auto-retry {job.id} "$(cat session.sh)"', user="alice")
     job.resume()
     assert_carried(job.succeeded()["NetworkIn"], 5 * MB)

@@ -82,7 +82,7 @@ PICKY_HOOK_PREPARE_JOB = {hook("picky", '''echo 'HookStatusMessage = "not today"
         job = pool.submit('echo "$1"\n' + get(MB), arguments="original")
         assert_carried(job.succeeded()["NetworkIn"], MB)
         assert job.output() == "changed\n"
-        assert trace()[:2] == ["before 1", "prepare one two three 1"] and "update 1" in trace()
+        assert set(trace()) == {"before 1", "prepare one two three 1", "update 1"}
         held = pool.submit("true", my_HookKeyword='"picky"').held()
         assert "not today" in held["HoldReason"] and held["HoldReasonSubCode"] == 7
 

@@ -46,7 +46,8 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                     pool.attempt(f"condor_release {key[0]}.{key[1]}")
             time.sleep(chance.uniform(0.3, 3))
             if plan and pool.attempt("pgrep -x condor_starter").stdout:
-                faults[fault := plan.pop(0)] += not pool.attempt(FAULTS[fault][1]).returncode
+                fault = plan.pop(0)
+                faults[fault] += not pool.attempt(FAULTS[fault][1]).returncode
         pool.wait_healthy()
         pool.empty()
 

@@ -1,0 +1,40 @@
+"""Rewrites config.d/ and the tables in the docs from the declarations in the code. Run it with `make docs`."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from condor_docker_net.condor import attributes, knobs
+from condor_docker_net.condor.config import Config
+from condor_docker_net.install import dropins
+
+TOP = Path(__file__).resolve().parents[1]
+
+
+def _with_table(page: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> tuple[Path, str]:
+    table = "".join(f"| {' | '.join(row)} |\n" for row in (header, ("---",) * len(header), *rows))
+    path = TOP / "docs" / page
+    between_marks = r"(?s)(?<=<!-- made by generate.py -->\n).*?(?=<!-- end -->)"
+    return path, re.sub(between_marks, lambda _: table, path.read_text())
+
+
+def files() -> dict[Path, str]:
+    def rows(entries: Iterable[attributes.Total | attributes.Derived]) -> list[tuple[str, ...]]:
+        return [(f"`{entry.name}`", entry.unit, entry.help) for entry in entries]
+
+    sums = [(f"`{name}`", "bytes", f"`{total.name}` over all runs") for name, total in attributes.CUMULATIVE.items()]
+    job = [*rows(attributes.TOTALS), *sums, *rows(attributes.FACTS), *rows(attributes.MIRRORS)]
+    settings = [(f"`{k.name}`", f"`{k.default}`" if k.default else "none", k.help) for k in knobs.KNOBS.values()]
+    return dict(
+        [
+            (TOP / "config.d" / dropins.EP_NAME, dropins.execute_point(Config(), None)),
+            (TOP / "config.d" / dropins.AP_NAME, dropins.access_point()),
+            _with_table("attributes.md", ("attribute", "unit", "meaning"), job),
+            _with_table("knobs.md", ("knob", "default", "meaning"), settings),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text)
