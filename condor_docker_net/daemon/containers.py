@@ -101,14 +101,19 @@ async def mind_gate(node: Node, run: Run) -> None:
         gate.release(parent)
 
 
-async def open_relays(run: Run) -> None:
-    """Docker 26 makes the namespace only after Join, and tells us nothing more; watch for it."""
+async def adopt_namespace(run: Run) -> None:
+    """Pin the container's namespace, or a restarted dockerd would destroy it and our link with it.
+
+    Docker 26 makes the namespace only after Join, and tells us nothing more; so watch for it.
+    """
     namespace = Path(run.container_namespace or "")
     deadline = time.monotonic() + _START_SECONDS
     while run.ended is None and run.container_namespace and time.monotonic() < deadline:
         with contextlib.suppress(OSError):
             if namespaces.is_pinned(namespace):
-                wiring.open_loopback(run, namespace)
+                with namespaces.opened(namespace) as descriptor:
+                    namespaces.pin(descriptor, run.namespace)
+                wiring.open_loopback(run, run.namespace)
                 return
         await asyncio.sleep(_POLL_SECONDS)
 
@@ -157,7 +162,7 @@ class Endpoints:
             journal.save(run)
             if run.services:
                 await wiring.ensure_firewall(self._node)
-            self._node.spawn(open_relays(run))
+            self._node.spawn(adopt_namespace(run))
             publishing.start_sampling(self._node, run)
             return run.link
 

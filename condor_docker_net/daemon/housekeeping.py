@@ -43,7 +43,7 @@ def _resume(node: Node, run: Run) -> None:
     if gate.is_closed(node.parent(run)):
         node.spawn(containers.mind_gate(node, run))
     if run.container_namespace:
-        node.spawn(containers.open_relays(run))
+        node.spawn(containers.adopt_namespace(run))
         try:
             wiring.open_services(run)
         except OSError as error:
@@ -62,7 +62,7 @@ async def keep_house(node: Node) -> None:
     while True:
         try:
             now = time.monotonic()
-            if not abandoned_closed or "ledger" in node.warnings:
+            if node.config.site and (not abandoned_closed or "ledger" in node.warnings):
                 abandoned_closed = await recording.close_abandoned(node)
             ended = [run for run in node.runs.values() if run.ended is not None]
             due = now - checkpointed >= node.settings.update_interval

@@ -51,10 +51,8 @@ async def _serve(hooks: socket.socket, driver: socket.socket) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         loop.add_signal_handler(number, _stop)
     loop.add_signal_handler(signal.SIGHUP, lambda: node.spawn(health.reload(node)))
-    # The ledger's path is a knob, so no run may be recorded before the configuration is read.
-    async with node.ledger_lock:
-        housekeeping.recover(node)
-        await health.reload(node)
+    housekeeping.recover(node)
+    await health.reload(node)
     docker_driver.serve(driver, containers.Endpoints(node))
     node.spawn(housekeeping.keep_house(node))
     await Server(node, requests.handle).serve(hooks)

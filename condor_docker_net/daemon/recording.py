@@ -18,7 +18,7 @@ async def record(node: Node, runs: Collection[Run]) -> None:
     """A failure is reported and not raised: the runs stay in the journal, and are tried again."""
     async with node.ledger_lock:
         records = {run.id: run.record() for run in runs if not run.recorded}
-        if not records:
+        if not records or not node.config.site:  # without the configuration we do not know the ledger
             return
         try:
             await asyncio.to_thread(Ledger(node.settings.ledger).write, records.values(), time.time())

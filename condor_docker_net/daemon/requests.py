@@ -142,9 +142,11 @@ async def _enter(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     if _is_unregistered(node, peer):
         return Reply(protocol.PASS)
     run = _run_of_hook(node, peer)
-    is_session = arguments[0] == b"session"
+    is_session = arguments[0] != b"job"
     if run.is_container or (is_session and run.gave_up):
         return Reply(protocol.PASS)  # an sshd that hands over to `docker exec`, or joins an uncounted job
+    if arguments[0] == b"container-session" and run.mode == "nat":
+        run.add_gap("an ssh session into the Apptainer container ran on the node's network and is not counted")
     return await _connecting(node, run, lambda: vanilla.enter(node, run, peer), evict=not is_session)
 
 

@@ -52,7 +52,12 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
     job_ad = ad.read(environment.get(b"_CONDOR_JOB_AD"))
     if ad.passes_through(job_ad):
         return protocol.PASS, ""
-    role = b"session" if is_session else b"job"
+    role = b"job"
+    if is_session:
+        # Where this socket is, the starter itself makes the session's shell, in the job's container.
+        handed_over = os.path.exists(environment.get(b"_CONDOR_SCRATCH_DIR", b"") + b"/.docker_sock")
+        role = b"container-session" if handed_over else b"session"
+    failure = ""
     while True:
         try:
             reply = client.ask(b"enter", role, patience=_PATIENCE_SECONDS)
@@ -62,9 +67,14 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
             if is_session:
                 return protocol.REFUSED, str(error)
             continue
-        if reply.word != protocol.CREATE:
+        if reply.word == protocol.CREATE:
+            if failure:
+                return _report(failure, is_session)
+            failure = _offer_namespace()
+        elif reply.word == protocol.REFUSED and not is_session:
+            time.sleep(_PATIENCE_SECONDS)  # the daemon is busy, or is being replaced
+        else:
             break
-        _offer_namespace()
     if reply.descriptors:
         from . import namespace
 
@@ -74,8 +84,8 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
     return reply.word, reply.text
 
 
-def _offer_namespace() -> None:
-    """A child makes the namespace, so that we are still on the host's network if anything goes wrong."""
+def _offer_namespace() -> str:
+    """Returns what went wrong. A child makes the namespace, so that we are then still on the node's network."""
     from . import namespace
 
     reader, writer = os.pipe()
@@ -96,14 +106,15 @@ def _offer_namespace() -> None:
     with open(reader, "rb") as file:
         failure = file.read()
     os.waitpid(child, 0)
-    if failure:
-        raise RuntimeError(failure.decode())
+    return failure.decode()
 
 
 def _report(reason: str, is_session: bool) -> tuple[bytes, str]:
     if is_session:
         return protocol.REFUSED, reason
-    return client.ask(b"failed", os.fsencode(reason), patience=float("inf")).word, reason
+    while (word := client.ask(b"failed", os.fsencode(reason[:500]), patience=float("inf")).word) == protocol.REFUSED:
+        time.sleep(_PATIENCE_SECONDS)
+    return word, reason
 
 
 def _through_helper(argv: list[bytes], environment: dict[bytes, bytes]) -> tuple[list[bytes], dict[bytes, bytes]]:

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 
 import pytest
@@ -35,3 +36,11 @@ def pool(running_pool):
     news = running_pool.sh(log)[seen:]
     print(news)
     assert "Traceback" not in news
+
+
+@pytest.fixture(params=["user", "privileged"])
+def either_way_in(request, pool):
+    """Both values of DOCKER_NET_ENTER must pass the same tests."""
+    privileged = request.param == "privileged"
+    with pool.configured("DOCKER_NET_ENTER = privileged", setup=True) if privileged else contextlib.nullcontext():
+        yield request.param

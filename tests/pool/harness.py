@@ -210,6 +210,21 @@ class Pool:
             self.reconfig(setup)
             self.wait_healthy()
 
+    @contextlib.contextmanager
+    def restarted_with(self, text):
+        def restart():
+            self.sh("sandbox-service stop condor; sandbox-service start condor")
+            self.up()
+
+        try:
+            self.write(f"{CONFIG_D}/60-test", text + "\n")
+            restart()
+            yield
+        finally:
+            self.empty()
+            self.sh(f"rm {CONFIG_D}/60-test")
+            restart()
+
     def daemon_pid(self):
         return self.attempt(f"pgrep -of '{DAEMON}'").stdout.strip()
 

@@ -18,6 +18,7 @@ def assert_waiting(pool, *jobs):
 
 
 @pytest.mark.core
+@pytest.mark.smoke
 def test_doctor_is_content_and_setup_is_safe_to_repeat(pool):
     findings = json.loads(pool.sh("condor_docker_net doctor --json"))
     assert {"files", "knobs", "cgroups", "namespaces", "network", "docker", "daemon"} <= {f["check"] for f in findings}
@@ -83,6 +84,7 @@ def test_with_the_daemon_down_jobs_wait_and_local_ones_run(pool):
         assert_carried(job.succeeded()["NetworkIn"], MB)
 
 
+@pytest.mark.faults
 def test_a_job_that_matched_before_the_outage_was_known_goes_back_to_idle(pool):
     cron = pool.sh(f"pgrep -f '{LIBEXEC}/[c]ron'").strip()
     with pool.changed(f"kill -STOP {cron}", f"kill -CONT {cron}"), pool.daemon_down():
@@ -96,6 +98,7 @@ def test_a_job_that_matched_before_the_outage_was_known_goes_back_to_idle(pool):
         assert "NumHolds" not in ad
 
 
+@pytest.mark.faults
 def test_the_admin_may_prefer_running_jobs_uncounted(pool):
     with pool.configured("DOCKER_NET_ON_FAILURE = Run", setup=True), pool.daemon_down():
         jobs = [pool.submit(get(MB), universe) for universe in ("vanilla", "docker")]
@@ -125,6 +128,7 @@ def test_when_addresses_run_out_jobs_take_turns(pool):
             assert_carried(job.succeeded()["NetworkIn"], MB)
 
 
+@pytest.mark.faults
 def test_a_job_that_loses_the_race_for_the_last_address_is_not_held(pool):
     with pool.configured("DOCKER_NET_SUBNET = 198.19.0.0/30"):
         for job in pool.submit(get(MB) + "sleep 2", count=4):
@@ -133,8 +137,11 @@ def test_a_job_that_loses_the_race_for_the_last_address_is_not_held(pool):
             assert "NumHolds" not in ad
 
 
+@pytest.mark.faults
 def test_a_docker_job_that_we_cannot_connect_goes_back_to_idle(pool):
-    squat = "docker network rm --force condor_docker_net; docker network create --subnet 198.19.9.0/24 condor_docker_net"
+    squat = (
+        "docker network rm --force condor_docker_net; docker network create --subnet 198.19.9.0/24 condor_docker_net"
+    )
     with pool.changed(squat, "docker network rm --force condor_docker_net"):
         job = pool.submit(get(MB), "docker")
         pool.wait_problem("remove that network")

@@ -10,14 +10,6 @@ from harness import CONFIG_D, MB, PAUSE, RUNNING, assert_carried, both_universes
 CHIRP = "/usr/libexec/condor/condor_chirp"
 
 
-@pytest.fixture(params=["user", "privileged"])
-def either_way_in(request, pool):
-    """Both values of DOCKER_NET_ENTER must pass the same tests."""
-    privileged = request.param == "privileged"
-    with pool.configured("DOCKER_NET_ENTER = privileged", setup=True) if privileged else contextlib.nullcontext():
-        yield request.param
-
-
 @contextlib.contextmanager
 def stock_starters(pool):
     """Each starter reads the configuration anew, so jobs that start meanwhile know nothing of us."""
@@ -142,7 +134,9 @@ def _session_is_counted(pool, universe):
     job = pool.submit("busybox nc -ll -p 7000 -e busybox echo inside &\n" + PAUSE + "kill $!", universe)
     job.scratch()
     job.wait("running", lambda ad: ad["JobStatus"] == RUNNING)
-    pool.write("/home/alice/session.sh", get(5 * MB).strip() + " && busybox nc 127.0.0.1 7000 </dev/null\n", user="alice")
+    pool.write(
+        "/home/alice/session.sh", get(5 * MB).strip() + " && busybox nc 127.0.0.1 7000 </dev/null\n", user="alice"
+    )
     assert "inside" in pool.sh(f'condor_ssh_to_job -auto-retry {job.id} "$(cat session.sh)"', user="alice")
     job.resume()
     assert_carried(job.succeeded()["NetworkIn"], 5 * MB)

@@ -3,6 +3,8 @@
 import pytest
 from harness import DAEMON, LIBEXEC, MB, PAUSE, MiB, assert_carried, both_universes, get, python, sandbox, write_direct
 
+pytestmark = pytest.mark.faults
+
 UNIVERSES = ("vanilla", "docker")
 
 
@@ -26,6 +28,7 @@ def paused_jobs(pool, **options):
 
 
 @pytest.mark.core
+@pytest.mark.smoke
 def test_jobs_and_their_connections_survive_the_daemon(tidy_pool):
     pool = tidy_pool
     connected = pool.submit(

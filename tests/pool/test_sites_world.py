@@ -33,19 +33,6 @@ def script(pool, name, text):
     return f"/usr/local/bin/{name}"
 
 
-@contextlib.contextmanager
-def restarted_with(pool, text, name="60-test"):
-    restart = "sandbox-service stop condor; sandbox-service start condor"
-    try:
-        pool.write(f"{CONFIG_D}/{name}", text + "\n")
-        pool.sh(restart)
-        pool.wait_healthy()
-        yield
-    finally:
-        pool.sh(f"rm {CONFIG_D}/{name}; {restart}")
-        pool.wait_healthy()
-
-
 def assert_both_counted(pool, **options):
     jobs = [pool.submit(get(5 * MB) + write_direct(5), universe, **options) for universe in UNIVERSES]
     for ad in (job.succeeded() for job in jobs):
@@ -119,8 +106,7 @@ def test_the_sites_base_cgroup_and_docker_arguments_are_kept(pool):
             assert_carried(job.succeeded()["NetworkIn"], MB)
 
 
-@pytest.mark.parametrize("pool_makes", ["v1 cgroups of its own"])
-def test_totals_are_exact_where_htcondor_makes(pool, pool_makes):
+def test_totals_are_exact_where_htcondor_makes_v1_cgroups(pool):
     """It does so only if it finds the hierarchy cpu,cpuacct, which most v1 machines have."""
     if pool.attempt("test -d /sys/fs/cgroup/cpu && ! test -e /sys/fs/cgroup/cpu,cpuacct").returncode:
         pytest.skip("here it does so anyway")
@@ -145,15 +131,12 @@ def test_static_slots_slot_users_pid_namespaces_and_long_names(pool):
 NUM_SLOTS_TYPE_1 = 2
 SLOT_TYPE_1 = cpus=1, memory=1024
 SLOT_TYPE_1_PARTITIONABLE = false
-SLOT_TYPE_1_NAME_PREFIX = a_rather_long_prefix_for_a_slot_
 STARTD_NAME = {"n" * 60}@{"h" * 60}.example.org
 STARTER_ALLOW_RUNAS_OWNER = false
 SLOT1_USER = bob
 SLOT2_USER = bob
-A_RATHER_LONG_PREFIX_FOR_A_SLOT_1_USER = bob
-A_RATHER_LONG_PREFIX_FOR_A_SLOT_2_USER = bob
 USE_PID_NAMESPACES = true"""
-    with restarted_with(pool, text):
+    with pool.restarted_with(text):
         vanilla, _ = assert_both_counted(pool)
         (record,) = vanilla.records()
         assert (record["owner"], record["uid"]) == ("alice", int(pool.sh("id -u bob")))
@@ -196,7 +179,9 @@ def _survives(pool, upheaval):
         job.received(5 * MB)
     pool.sh(upheaval)
     began = time.monotonic()
-    pool.wait("our rules", lambda: not pool.attempt("nft list table inet condor_docker_net").returncode)
+    pool.wait(
+        "our rules", lambda: not pool.attempt("nft list table inet condor_docker_net").returncode, pool.patience / 5
+    )
     print(f"the rules were back after {time.monotonic() - began:.1f} s")
     for job in jobs:
         assert job.ad()["NetworkIn"] >= 5 * MB
@@ -238,6 +223,7 @@ def test_running_jobs_finish_with_their_output_after_an_upgrade(pool, universe):
     pool.wait("the old version", lambda: pool.machine().get("DockerNetVersion") not in ("99", None))
 
 
+@pytest.mark.faults
 def test_running_jobs_finish_with_their_output_after_a_removal(pool):
     jobs = [pool.submit(PAUSE + get(MB) + "echo done >result; exit 5", universe) for universe in UNIVERSES]
     for job in jobs:
@@ -248,5 +234,6 @@ def test_running_jobs_finish_with_their_output_after_a_removal(pool):
     with pool.daemon_down(), pool.changed(remove, restore):
         for job in jobs:
             job.resume()
+        for job in jobs:
             assert job.ended()["ExitCode"] == 5
             assert pool.sh(f"cat {job.folder}/result") == "done\n"

@@ -4,6 +4,7 @@ import collections
 import random
 import time
 
+import pytest
 from harness import COMPLETED, DAEMON, HELD, MB, MiB, get, write_direct
 
 FAULTS = {
@@ -13,9 +14,10 @@ FAULTS = {
     "startd": (1, "pkill -9 -x condor_startd"),
 }
 PAYLOAD = 2 * MB
-QUICK_RESTARTS = "MASTER_STARTD_BACKOFF_CONSTANT = 1\nMASTER_STARTD_BACKOFF_CEILING = 1"
+QUICK_RESTARTS = "MASTER_STARTD_BACKOFF_CONSTANT = 1\nMASTER_STARTD_BACKOFF_CEILING = 1\nRECONNECT_BACKOFF_CEILING = 2"
 
 
+@pytest.mark.faults
 def test_crashes_lose_nothing(pool, pytestconfig):
     count, seed = pytestconfig.getoption("--soak-jobs"), pytestconfig.getoption("--soak-seed")
     chance = random.Random(seed)
@@ -24,8 +26,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     before = pool.inventory()
     began = time.monotonic()
     script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
-    # Without a lease the shadow does not wait for a starter that we killed.
-    options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 0, "count": count // 2}
+    options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
     faults, holds, highest = collections.Counter(), set(), {}
     with pool.configured(QUICK_RESTARTS, setup=True):
         clusters = [pool.submit(script, universe, **options)[0] for universe in ("vanilla", "docker")]

@@ -6,6 +6,7 @@ from harness import MB, PAUSE, MiB, assert_carried, both_universes, get, put, py
 
 @pytest.mark.core
 @both_universes
+@pytest.mark.smoke
 def test_a_short_job_ends_with_exact_totals(pool, universe):
     job = pool.submit(get(20 * MB) + put(5 * MB) + write_direct(20) + spike(100), universe)
     ad = job.succeeded()
@@ -30,6 +31,7 @@ def test_a_short_job_ends_with_exact_totals(pool, universe):
 
 @pytest.mark.core
 @both_universes
+@pytest.mark.smoke
 def test_loopback_counts_nothing(pool, universe):
     size = 50 * MB if pool.is_vm else 1000 * MB
     ad = pool.run(
@@ -155,6 +157,7 @@ def test_direct_reads_are_counted(pool):
 
 
 @pytest.mark.core
+@pytest.mark.smoke
 def test_buffered_writes_are_counted_on_v2_and_named_on_v1(pool):
     ad = pool.run("busybox dd if=/dev/zero of=f bs=1M count=30; sleep 1; sync; rm f")
     if pool.attempt("test -e /sys/fs/cgroup/cgroup.controllers").returncode == 0:

@@ -23,7 +23,9 @@ def test_what_was_not_measured_is_undefined_and_leaves_htcondors_own_figure():
 
 
 def test_an_unreadable_attribute_costs_only_itself():
-    ad = ads.parse(b'ClusterId = 3\nBad = ((\nOwner = "a\xff"\nCumulativeNetworkIn = 1 + 1\nChirpCumulativeNetworkOut = 9')
+    ad = ads.parse(
+        b'ClusterId = 3\nBad = ((\nOwner = "a\xff"\nCumulativeNetworkIn = 1 + 1\nChirpCumulativeNetworkOut = 9'
+    )
     request = ads.read_request(SLOT, ad)
     assert (request.job.cluster, request.job.cpus, request.job.owner[0]) == (3, 4, "a")
     assert request.earlier == Usage(network_out=9)

@@ -82,7 +82,9 @@ def test_our_forward_rules_go_last_but_before_a_final_reject():
     listing = "-P FORWARD DROP\n-A FORWARD -j DOCKER-USER\n-A FORWARD -s 10.0.0.0/8 -j DROP\n"
     assert [command[2] for command in iptables.missing(listing)] == ["3", "3"]
     assert iptables.missing(listing + "-A FORWARD -i cdnet+ -j ACCEPT\n-A FORWARD -o cdnet+ -j ACCEPT\n") == []
-    hidden = "-P FORWARD ACCEPT\n-A FORWARD -j REJECT --reject-with icmp-host-prohibited\n-A FORWARD -i cdnet+ -j ACCEPT"
+    hidden = (
+        "-P FORWARD ACCEPT\n-A FORWARD -j REJECT --reject-with icmp-host-prohibited\n-A FORWARD -i cdnet+ -j ACCEPT"
+    )
     assert [command[2] for command in iptables.missing(hidden)] == ["1", "1"]
 
 

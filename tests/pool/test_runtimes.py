@@ -1,0 +1,55 @@
+"""Apptainer and Java. Debian has no Apptainer, so both come from conda-forge, where micromamba is installed."""
+
+import shutil
+import subprocess
+
+import pytest
+from harness import MB, PAUSE, assert_carried, get, sandbox
+
+PREFIX = "/opt/runtimes"
+JAVA = """
+public class Fetch {
+    public static void main(String[] arguments) throws Exception {
+        new java.net.ServerSocket(0, 1, java.net.InetAddress.getLocalHost()).close();
+        try (var socket = new java.net.Socket("192.0.2.2", 5001)) {
+            socket.getOutputStream().write("get 5000000\\n".getBytes());
+            System.out.println(socket.getInputStream().readAllBytes().length);
+        }
+    }
+}"""
+
+
+@pytest.fixture(scope="module")
+def runtimes(running_pool, tmp_path_factory):
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba")
+    folder = tmp_path_factory.mktemp("conda") / "runtimes"
+    create = ["micromamba", "create", "-qy", "-p", folder, "--relocate-prefix", PREFIX, "-c", "conda-forge"]
+    subprocess.run([*create, "apptainer", "openjdk"], check=True)
+    with subprocess.Popen(["tar", "-cC", folder.parent, folder.name], stdout=subprocess.PIPE) as packer:
+        sandbox("exec", "--", "tar", "-xC", "/opt", stdin=packer.stdout, check=True)
+    shutil.rmtree(folder)
+    running_pool.sh(
+        "mkdir -p /opt/image; docker export $(docker create --name image sandbox/busybox) | tar -xC /opt/image\n"
+        "docker rm image"
+    )
+    with running_pool.restarted_with(f"SINGULARITY = {PREFIX}/bin/apptainer\nJAVA = {PREFIX}/bin/java"):
+        yield
+
+
+def test_an_apptainer_job_is_counted_and_an_ssh_session_into_it_is_named(pool, runtimes, either_way_in):
+    script = "test -e /.singularity.d\n" + get(5 * MB) + PAUSE
+    job = pool.submit(script, "container", container_image="/opt/image/", transfer_container="false")
+    assert job.received(5 * MB)["DockerNetGaps"] == ""
+    pool.attempt(f"condor_ssh_to_job -auto-retry {job.id} true", user="alice")
+    job.resume()
+    ad = job.succeeded()
+    assert_carried(ad["NetworkIn"], 5 * MB)
+    assert ad["NetworkMode"] == "nat" and "ssh session" in ad["DockerNetGaps"]
+
+
+def test_a_java_universe_job_is_counted(pool, runtimes):
+    pool.sh(f"cat >Fetch.java; {PREFIX}/bin/javac Fetch.java", stdin=JAVA.encode(), user="alice")
+    job = pool.submit("", "java", executable="/home/alice/Fetch.class", arguments="Fetch")
+    assert_carried(job.succeeded()["NetworkIn"], 5 * MB)
+    assert job.output() == "5000000\n"
