@@ -8,8 +8,11 @@ import os
 import secrets
 import signal
 import time
+from collections.abc import Callable
+from functools import partial
 
 from ..cgroups import naming, slices
+from ..cgroups.parent import Parent
 from ..condor import ads, chirp, postcmd
 from ..errors import Error
 from ..network import links, namespaces
@@ -138,11 +141,16 @@ async def finish(node: Node, run: Run) -> None:
     await publishing.publish(run)
 
 
+def _own_parent(node: Node, run: Run) -> Parent | None:
+    """None if the starter's pid, and with it the cgroup's name, has passed to another starter."""
+    reused = processes.birth(run.starter) != run.starter_birth and processes.is_starter(run.starter)
+    return None if reused and not run.slice else node.parent(run)
+
+
 async def _stop(node: Node, run: Run) -> None:
     """Nothing of the job outlives its final totals, so having them read early gains nobody anything."""
-    parent = node.parent(run)
     try:
-        if parent.processes():
+        if (parent := _own_parent(node, run)) and parent.processes():
             await asyncio.to_thread(parent.kill)
         if run.link_ready:
             if not run.is_container and namespaces.is_pinned(run.namespace):
@@ -185,16 +193,13 @@ async def _clean_up(node: Node, run: Run) -> None:
     await run.relays.close()
     if run.host_ports:
         await wiring.ensure_firewall(node)
-    parent = node.parent(run)
-    successor = node.by_starter.get(run.starter, run) is not run and not run.slice
-    steps = [
-        lambda: links.delete(run.link_name) if run.link else None,
-        lambda: namespaces.unpin(run.namespace),
-        lambda: run.hosts_file.unlink(missing_ok=True),
-        *([] if successor else [parent.kill]),
-        *([lambda: slices.stop(run.slice or "")] if run.slice else []),
-        *([] if successor else [parent.remove]),
+    steps: list[Callable[[], None]] = [
+        partial(links.delete, run.link_name),
+        partial(namespaces.unpin, run.namespace),
+        partial(run.hosts_file.unlink, missing_ok=True),
     ]
+    if parent := _own_parent(node, run):
+        steps += [parent.kill, *([partial(slices.stop, run.slice)] if run.slice else []), parent.remove]
     failures = []
     async with node.cleaning:
         for step in steps:
@@ -202,7 +207,7 @@ async def _clean_up(node: Node, run: Run) -> None:
                 await asyncio.to_thread(step)
             except (Error, OSError) as error:
                 failures.append(str(error))
-    node.warnings.set(run.id, (failures and f"cannot clean up after {run} yet: {'; '.join(failures)}") or None)
+    node.warnings.set(run.id, f"cannot clean up after {run} yet: {'; '.join(failures)}" if failures else None)
     if not failures:
         run.cleaned = True
         node.addresses.discard(run.link.address if run.link else "")

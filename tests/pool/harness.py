@@ -168,12 +168,12 @@ class Pool:
     def ads(self, command):
         return json.loads(self.sh(f"{command} -json") or "[]")
 
-    def ledger(self, where="1", path=LEDGER):
+    def ledger(self, where="1", path=LEDGER, table="runs"):
         query = (
             "import json, sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.row_factory = sqlite3.Row;"
             "print(json.dumps([dict(row) for row in db.execute(sys.argv[2])]))"
         )
-        return json.loads(self.sh(shlex.join(["python3", "-c", query, path, f"SELECT * FROM runs WHERE {where}"])))
+        return json.loads(self.sh(shlex.join(["python3", "-c", query, path, f"SELECT * FROM {table} WHERE {where}"])))
 
     def status(self):
         return json.loads(self.sh("condor_docker_net status --json"))
@@ -211,18 +211,18 @@ class Pool:
             self.wait_healthy()
 
     @contextlib.contextmanager
-    def restarted_with(self, text):
+    def restarted_with(self, text, name="55-restarted"):
         def restart():
             self.sh("sandbox-service stop condor; sandbox-service start condor")
             self.up()
 
         try:
-            self.write(f"{CONFIG_D}/60-test", text + "\n")
+            self.write(f"{CONFIG_D}/{name}", text + "\n")
             restart()
             yield
         finally:
             self.empty()
-            self.sh(f"rm {CONFIG_D}/60-test")
+            self.sh(f"rm {CONFIG_D}/{name}")
             restart()
 
     def daemon_pid(self):

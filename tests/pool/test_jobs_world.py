@@ -80,7 +80,8 @@ def test_only_the_privileged_way_shows_real_owners_and_runs_setuid_programs(pool
 
 @pytest.mark.parametrize("resolver", ["127.0.0.53", "127.0.0.1"])
 def test_names_resolve_through_a_resolver_on_loopback(pool, either_way_in, resolver):
-    link = f"echo 'nameserver {resolver}' >/run/stub.conf; mv /etc/resolv.conf /root; ln -s /run/stub.conf /etc/resolv.conf"
+    link = f"echo 'nameserver {resolver}' >/run/stub.conf\n"
+    link += "mv /etc/resolv.conf /root; ln -s /run/stub.conf /etc/resolv.conf"
     dnsmasq = f"dnsmasq -k -C /dev/null -R -h -z -a {resolver} --host-record=data.test,192.0.2.2 --pid-file="
     with pool.changed(link, "mv /root/resolv.conf /etc"), pool.background(dnsmasq):
         lookup = "getent ahostsv4 data.test. | head -1\n"
@@ -94,12 +95,12 @@ def test_names_resolve_through_a_resolver_on_loopback(pool, either_way_in, resol
 
 @both_universes
 def test_only_listed_loopback_ports_are_reachable(pool, universe):
-    with pool.server("127.0.0.1", 3128), pool.server("127.0.0.1", 3129):
-        with pool.configured("DOCKER_NET_LOOPBACK_PORTS = 8080, 3128"):
-            script = get(5 * MB, "127.0.0.1", 3128) + put(5 * MB, "127.0.0.1", 3128)
-            for host in ("127.0.0.1", "169.254.1.1"):
-                script += f"if echo who | busybox nc {host} 3129; then exit 9; fi\n"
-            ad = pool.run(script, universe)
+    script = get(5 * MB, "127.0.0.1", 3128) + put(5 * MB, "127.0.0.1", 3128)
+    for host in ("127.0.0.1", "169.254.1.1"):
+        script += f"if echo who | busybox nc {host} 3129; then exit 9; fi\n"
+    listed = pool.configured("DOCKER_NET_LOOPBACK_PORTS = 8080, 3128")
+    with pool.server("127.0.0.1", 3128), pool.server("127.0.0.1", 3129), listed:
+        ad = pool.run(script, universe)
     assert "loopback port 3128" in ad["DockerNetGaps"]
 
 
@@ -108,7 +109,8 @@ def test_only_listed_loopback_ports_are_reachable(pool, universe):
 def test_the_jobs_own_chirp_works_beside_ours(pool, universe):
     by_hand = (
         'read host port cookie <"$_CONDOR_CHIRP_CONFIG"\n'
-        'busybox nc $host $port -e /bin/sh -c "echo cookie $cookie; read x; echo set_job_attr_delayed ChirpMine 7; read x"\n'
+        'busybox nc $host $port -e /bin/sh -c "echo cookie $cookie; read x; '
+        'echo set_job_attr_delayed ChirpMine 7; read x"\n'
     )
     options = {"container_image": "docker://sandbox/busybox"} if universe == "container" else {}
     script = f"{CHIRP} set_job_attr_delayed ChirpMine 7\n" if universe == "vanilla" else by_hand
@@ -208,7 +210,8 @@ def test_a_container_binds_and_connects_to_its_own_host_name(pool):
 @pytest.mark.parametrize("mtu", [1400, 9000])
 def test_bulk_transfers_run_both_ways_whatever_the_mtu(pool, mtu):
     links = "ip link set eth0 mtu {0}; ip -n far link set eth0 mtu {0}\n"
-    deaf = "nft 'add table ip deaf; add chain ip deaf out { type filter hook output priority 0; }; add rule ip deaf out icmp type destination-unreachable drop'"
+    deaf = "nft 'add table ip deaf; add chain ip deaf out { type filter hook output priority 0; }; "
+    deaf += "add rule ip deaf out icmp type destination-unreachable drop'"
     with pool.changed(links.format(mtu) + deaf, links.format(1500) + "nft delete table ip deaf"):
         script = "busybox ip link show eth0\n" + get(10 * MB) + put(10 * MB)
         for job in [pool.submit(script, universe) for universe in ("vanilla", "docker")]:

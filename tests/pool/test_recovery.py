@@ -169,8 +169,8 @@ def test_records_wait_while_the_ledgers_disk_is_full(pool):
 @pytest.mark.vm
 def test_after_a_power_cut_each_run_has_a_record_of_its_last_sample(pool):
     jobs = paused_jobs(pool, requirements="NumJobStarts == 0", job_lease_duration=20)
-    sampled = "import sqlite3; print(*sqlite3.connect('/var/lib/condor_docker_net/ledger.sqlite').execute('SELECT min(network_in) FROM open_runs').fetchone())"
-    pool.wait("a sample on disk", lambda: int(pool.sh(python(sampled))) >= 5 * MB)
+    sampled = f"network_in >= {5 * MB}"
+    pool.wait("both samples on disk", lambda: len(pool.ledger(sampled, table="open_runs")) == 2)
     boot = pool.sh("sync; cat /proc/sys/kernel/random/boot_id")
     pool.attempt("setsid sh -c 'sleep 1; echo b >/proc/sysrq-trigger' </dev/null >/dev/null 2>&1 &")
     pool.disconnect()

@@ -33,12 +33,13 @@ def runtimes(running_pool, tmp_path_factory):
         "mkdir -p /opt/image; docker export $(docker create --name image sandbox/busybox) | tar -xC /opt/image\n"
         "docker rm image"
     )
-    with running_pool.restarted_with(f"SINGULARITY = {PREFIX}/bin/apptainer\nJAVA = {PREFIX}/bin/java"):
+    programs = f"SINGULARITY = {PREFIX}/bin/apptainer\nJAVA = {PREFIX}/bin/java"
+    with running_pool.restarted_with(f"{programs}\nSINGULARITY_RUN_TEST_BEFORE_JOB = false"):
         yield
 
 
 def test_an_apptainer_job_is_counted_and_an_ssh_session_into_it_is_named(pool, runtimes, either_way_in):
-    script = "test -e /.singularity.d\n" + get(5 * MB) + PAUSE
+    script = "test ! -e /usr/bin/python3\n" + get(5 * MB) + PAUSE
     job = pool.submit(script, "container", container_image="/opt/image/", transfer_container="false")
     assert job.received(5 * MB)["DockerNetGaps"] == ""
     pool.attempt(f"condor_ssh_to_job -auto-retry {job.id} true", user="alice")
@@ -50,6 +51,6 @@ def test_an_apptainer_job_is_counted_and_an_ssh_session_into_it_is_named(pool, r
 
 def test_a_java_universe_job_is_counted(pool, runtimes):
     pool.sh(f"cat >Fetch.java; {PREFIX}/bin/javac Fetch.java", stdin=JAVA.encode(), user="alice")
-    job = pool.submit("", "java", executable="/home/alice/Fetch.class", arguments="Fetch")
+    job = pool.submit("", "java", executable="../Fetch.class", transfer_input_files="../Fetch.class", arguments="Fetch")
     assert_carried(job.succeeded()["NetworkIn"], 5 * MB)
     assert job.output() == "5000000\n"

@@ -1,11 +1,9 @@
 """The site does not notice the plugin."""
 
-import contextlib
 import time
 
 import pytest
 from harness import (
-    CONFIG_D,
     LIBEXEC,
     MB,
     PAUSE,

@@ -106,7 +106,11 @@ def test_a_job_cannot_send_from_another_address(pool):
 
 def test_a_job_that_dodges_the_wrapper_is_not_silently_uncounted(pool):
     """LD_PRELOAD reaches into the wrapper: here it turns setns into nothing."""
-    source = "int setns(){return 0;} int unshare(int f){extern long syscall(long,...); return f==0x20000?0:syscall(SYS_unshare,f);} int mount(){return 0;}"
+    source = """
+long syscall(long, ...);
+int setns() { return 0; }
+int mount() { return 0; }
+int unshare(int flags) { return flags == 0x20000 /* CLONE_NEWNS */ ? 0 : syscall(SYS_unshare, flags); }"""
     pool.sh("cc -shared -fPIC -include sys/syscall.h -o dodge.so -x c -", stdin=source.encode(), user="alice")
     job = pool.submit("sleep 60", environment="LD_PRELOAD=/home/alice/dodge.so", requirements="NumJobStarts == 0")
     assert "did not enter its namespace" in job.records()[0]["gaps"]
@@ -158,7 +162,8 @@ for _ in range(2000):
     assert all(cause in reply for cause, reply in zip(causes, replies, strict=True))
     hog = (
         CONNECT
-        + "import time\nheld = [connect() for _ in range(50)]\nfor _ in range(6000): connect().close(); time.sleep(0.01)"
+        + "import time\nheld = [connect() for _ in range(50)]\n"
+        + "for _ in range(6000): connect().close(); time.sleep(0.01)"
     )
     pool.write("/home/alice/hog.py", hog, user="alice")
     with pool.background("python3 hog.py", user="alice"):
@@ -188,7 +193,8 @@ def test_the_node_does_not_become_a_router_for_its_neighbours(pool):
     second = """
 ip netns add other; ip link add eth1 type veth peer name eth0 netns other
 ip address add 203.0.113.1/24 dev eth1; ip link set eth1 up
-ip -n other address add 203.0.113.2/24 dev eth0; ip -n other link set eth0 up; ip -n other route add default via 203.0.113.1
+ip -n other address add 203.0.113.2/24 dev eth0; ip -n other link set eth0 up
+ip -n other route add default via 203.0.113.1
 ip -n far route add 203.0.113.0/24 via 192.0.2.1; iptables -P FORWARD ACCEPT"""
     undo = "ip link delete eth1; ip netns delete other; ip -n far route del 203.0.113.0/24"
     call = "echo who | ip netns exec other busybox nc -w 1 192.0.2.2 5001"
