@@ -119,7 +119,7 @@ def test_the_jobs_own_chirp_works_beside_ours(pool, universe):
     assert_carried(ad["NetworkIn"], 5 * MB)
 
 
-def test_a_job_keeps_its_whole_allowance_of_chirp_attributes(pool):
+def test_a_job_keeps_its_whole_allowance_of_chirp_attributes(pool, either_way_in):
     ad = pool.run(f"for n in $(seq 100); do {CHIRP} set_job_attr_delayed ChirpMine$n $n; done")
     assert (ad["ChirpMine100"], ad["DockerNetState"]) == (100, "final")
 

@@ -4,6 +4,7 @@ import time
 
 import pytest
 from harness import (
+    CONFIG_D,
     LIBEXEC,
     MB,
     PAUSE,
@@ -70,6 +71,16 @@ PICKY_HOOK_PREPARE_JOB = {hook("picky", '''echo 'HookStatusMessage = "not today"
         assert set(trace()) == {"before 1", "prepare one two three 1", "update 1"}
         held = pool.submit("true", my_HookKeyword='"picky"').held()
         assert "not today" in held["HoldReason"] and held["HoldReasonSubCode"] == 7
+
+
+@pytest.mark.core
+def test_the_sites_exit_hook_runs_where_htcondor_can_and_doctor_warns_where_not(pool, trace):
+    hook = script(pool, "hook-exit", f'echo "$1" >>{TRACE}')
+    with pool.configured(f"STARTER_JOB_HOOK_KEYWORD = SITE\nSITE_HOOK_JOB_EXIT = {hook}", setup=True):
+        assert ("SITE_HOOK_JOB_EXIT" in pool.sh("condor_docker_net doctor")) == (pool.kind != "23")
+        if pool.kind == "23":
+            assert_carried(pool.run(get(MB))["NetworkIn"], MB)
+            assert trace() == ["exit"]
 
 
 @pytest.mark.core
@@ -226,12 +237,16 @@ def test_running_jobs_finish_with_their_output_after_a_removal(pool):
     jobs = [pool.submit(PAUSE + get(MB) + "echo done >result; exit 5", universe) for universe in UNIVERSES]
     for job in jobs:
         job.scratch()
-    site_packages = "$(find /opt/condor_docker_net -path '*/site-packages' -type d)"
-    remove = f"mv {site_packages}/condor_docker_net /root/package; mv {LIBEXEC}/finish /root"
-    restore = f"mv /root/package {site_packages}/condor_docker_net; mv /root/finish {LIBEXEC}"
-    with pool.daemon_down(), pool.changed(remove, restore):
+    package = "$(find /opt/condor_docker_net -path '*/site-packages' -type d)/condor_docker_net"
+    try:
+        pool.sh(f"rm {CONFIG_D}/99-condor_docker_net-*; condor_reconfig")
+        pool.wait("the startd to forget us", lambda: "DockerNet" not in str(pool.machine()["Start"]))
+        pool.sh(f"mv {package} /root/package; rm -r {LIBEXEC}")
         for job in jobs:
             job.resume()
         for job in jobs:
             assert job.ended()["ExitCode"] == 5
             assert pool.sh(f"cat {job.folder}/result") == "done\n"
+    finally:
+        pool.sh(f"test ! -e /root/package || mv /root/package {package}; condor_docker_net setup")
+        pool.wait_healthy()

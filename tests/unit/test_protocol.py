@@ -70,7 +70,7 @@ def test_a_hook_finds_the_universe_only_at_the_start_of_a_line():
 
 @pytest.mark.parametrize("hook", ["prepare", "wrapper", "docker", "finish"])
 def test_the_hooks_import_next_to_nothing(hook):
-    code = f"import os, sys; old = set(sys.modules); sys.path.append(sys.argv[1]); "
+    code = "import os, sys; old = set(sys.modules); sys.path.append(sys.argv[1]); "
     code += f"import hooks.{hook}; print(*set(sys.modules) - old)"
     package = paths.__file__.rpartition("/")[0]
     loaded = subprocess.run([sys.executable, "-ISc", code, package], capture_output=True, text=True, check=True)
