@@ -76,3 +76,4 @@ class Record:
     address: str | None = None
     usage: Usage = field(default_factory=Usage)
     gaps: str = ""
+    details: dict[str, int | float | str] = field(default_factory=dict)  # attributes that only some runs have

@@ -4,6 +4,7 @@
 for even if the node loses power.
 """
 
+import json
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -22,7 +23,7 @@ _COLUMNS_1 = """
     started REAL NOT NULL, ended REAL NOT NULL, mode TEXT, address TEXT,
     network_in INTEGER, network_out INTEGER, packets_in INTEGER, packets_out INTEGER,
     read_bytes INTEGER, write_bytes INTEGER, reads INTEGER, writes INTEGER,
-    memory_peak INTEGER, memory_peak_anon INTEGER, gaps TEXT NOT NULL
+    memory_peak INTEGER, memory_peak_anon INTEGER, gaps TEXT NOT NULL, details TEXT NOT NULL
 """
 _MIGRATIONS = (
     (
@@ -104,4 +105,4 @@ class Ledger:
 def _row(record: Record, now: float) -> dict[str, object]:
     row = vars(record) | vars(record.job) | vars(record.usage) | {"ended": record.ended or now}
     del row["job"], row["usage"]
-    return row
+    return row | {"details": json.dumps(record.details)}

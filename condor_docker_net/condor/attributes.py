@@ -97,7 +97,7 @@ ALL_NAMES = (*PER_RUN_NAMES, *CUMULATIVE, *(mirror.name for mirror in MIRRORS))
 def of_run(record: Record) -> dict[str, Value]:
     """This run's attributes. DockerNetState is last, so that "final" never precedes a final figure."""
     values: dict[str, Value] = {total.name: getattr(record.usage, total.field) for total in TOTALS}
-    return values | {fact.name: fact.value(record) for fact in FACTS}
+    return values | record.details | {fact.name: fact.value(record) for fact in FACTS}
 
 
 def for_job_ad(record: Record, earlier: Usage, extra: dict[str, Value], fallback: bool) -> dict[str, Value]:

@@ -16,9 +16,10 @@ PACKAGES = (
     *("busybox-static", "iproute2", "nftables", "iptables", "iperf3", "dnsmasq-base", "netbase"),
     *("openssh-client", "openssh-server", "sudo", "gcc", "libc6-dev"),
     *("procps", "util-linux", "mount", "tini"),
+    *("docker-compose", "python3-docker"),
 )
 BOOT_PACKAGES = (
-    *("systemd-sysv", "dbus", "udev", "kmod", "dmsetup", "e2fsprogs", "firewalld"),
+    *("systemd-sysv", "dbus", "udev", "kmod", "dmsetup", "e2fsprogs", "firewalld", "openvswitch-switch"),
     *("linux-image-cloud-amd64", "tiny-initramfs"),
 )
 DPKG_OPTIONS = (
