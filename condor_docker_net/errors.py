@@ -7,3 +7,7 @@ class Error(Exception):
 
 class BadRequest(Error):
     """The job itself asked for something impossible; the only failure that may hold it."""
+
+
+class CannotServe(Error):
+    """The job's request is sound, but for another node. It goes back to idle, whatever DOCKER_NET_ON_FAILURE says."""

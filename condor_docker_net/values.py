@@ -63,6 +63,46 @@ class Job:
         return f"{self.cluster}.{self.proc}"
 
 
+OUTSIDE = "outside"  # the traffic class of all that is in no other
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An egress rule. Without protocols it is for all, and without ports likewise."""
+
+    allow: bool
+    networks: tuple[str, ...]
+    protocols: tuple[str, ...] = ()
+    ports: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class AddressPool:
+    first: str
+    last: str
+    prefix: int
+    gateway: str | None
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What was decided for a run's network, beyond its mode."""
+
+    bandwidth: float = 0  # Mb/s each way; 0 is no limit
+    quota: int = 0  # bytes in plus out; 0 is no limit
+    hold_at_quota: bool = False
+    egress: tuple[Rule, ...] = ()
+    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    bridge: str | None = None
+    vlan: int | None = None
+    pool: AddressPool | None = None  # a bridged job without one uses DHCP
+
+    @property
+    def restrictions(self) -> list[str]:
+        named = {"bandwidth limit": self.bandwidth, "quota": self.quota, "egress rules": self.egress}
+        return [name for name, value in named.items() if value]
+
+
 @dataclass(frozen=True)
 class Record:
     """A run as it is reported: in the job ad, in `status` and in the ledger."""

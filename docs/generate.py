@@ -19,17 +19,24 @@ def _with_table(page: str, header: tuple[str, ...], rows: Iterable[tuple[str, ..
 
 
 def files() -> dict[Path, str]:
-    def rows(entries: Iterable[attributes.Total | attributes.Derived]) -> list[tuple[str, ...]]:
+    def rows(entries: Iterable[attributes.Total | attributes.Derived | attributes.Described]) -> list[tuple[str, ...]]:
         return [(f"`{entry.name}`", entry.unit, entry.help) for entry in entries]
 
     sums = [(f"`{name}`", "bytes", f"`{total.name}` over all runs") for name, total in attributes.CUMULATIVE.items()]
-    job = [*rows(attributes.TOTALS), *sums, *rows(attributes.FACTS), *rows(attributes.MIRRORS)]
+    job = [
+        *rows(attributes.TOTALS),
+        *sums,
+        *rows(attributes.FACTS),
+        *rows(attributes.DETAILS),
+        *rows(attributes.MIRRORS),
+    ]
     settings = [(f"`{k.name}`", f"`{k.default}`" if k.default else "none", k.help) for k in knobs.KNOBS.values()]
     return dict(
         [
-            (TOP / "config.d" / dropins.EP_NAME, dropins.execute_point(Config(), None)),
+            (TOP / "config.d" / dropins.EP_NAME, dropins.execute_point(Config(), None, {"Bandwidth": "10000"})),
             (TOP / "config.d" / dropins.AP_NAME, dropins.access_point()),
             _with_table("attributes.md", ("attribute", "unit", "meaning"), job),
+            _with_table("slots.md", ("attribute", "unit", "meaning"), rows(attributes.SLOT)),
             _with_table("knobs.md", ("knob", "default", "meaning"), settings),
         ]
     )

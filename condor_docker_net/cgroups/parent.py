@@ -108,20 +108,23 @@ class Parent:
     def kill(self) -> None:
         """End what is left of the job. HTCondor cannot after a crash: it looks under the new starter's pid."""
         deadline = time.monotonic() + _KILL_SECONDS
-        while (pids := self.processes()) and time.monotonic() < deadline:
+        while self.processes() and time.monotonic() < deadline:
             if not _try_write(self._file("memory", "cgroup.kill"), "1"):  # v2: Linux 5.14
-                for pid in pids:
-                    self._kill_member(pid)
+                self.signal(signal.SIGKILL)
                 for cgroup in _tree(self._file("freezer", "")):  # a suspended job cannot even die
                     _try_write(cgroup / "freezer.state", "THAWED")
             time.sleep(0.01)
 
-    def _kill_member(self, pid: int) -> None:
+    def signal(self, number: int) -> None:
+        for pid in self.processes():
+            self._signal_member(pid, number)
+
+    def _signal_member(self, pid: int, number: int) -> None:
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):
             pidfd = os.pidfd_open(pid)
             try:
                 if cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path):  # not a reused pid
-                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                    signal.pidfd_send_signal(pidfd, number)
             finally:
                 os.close(pidfd)
 

@@ -38,6 +38,11 @@ def parser() -> argparse.ArgumentParser:
     for reporter in (doctor, status):
         reporter.add_argument("--json", action="store_true", help="print JSON")
 
+    throttle = verb("throttle", "change the rate of a job that is running on this node")
+    throttle.add_argument("job", metavar="JOB", help="such as 12.0, or its GlobalJobId")
+    throttle.add_argument("rate", metavar="RATE", nargs="+", help="each way, such as 100 (Mb/s) or 1G; off for none")
+    throttle.set_defaults(run=_throttle)
+
     daemon = verb("daemon", "run the daemon in the foreground; systemd or condor_master does this for you")
     daemon.add_argument("--log", type=Path, metavar="FILE", help="log to FILE instead of standard error")
     daemon.set_defaults(run=_daemon)
@@ -96,6 +101,13 @@ def _status(options: argparse.Namespace) -> int:
         print(table.of_jobs(report["jobs"]))
     for text in (*report["problems"], *report["warnings"]):
         print(f"condor_docker_net status: {text}", file=sys.stderr)
+    return 0
+
+
+def _throttle(options: argparse.Namespace) -> int:
+    from .. import status
+
+    print(status.ask("throttle", options.job, " ".join(options.rate)).text)
     return 0
 
 

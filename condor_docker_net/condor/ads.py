@@ -7,11 +7,12 @@ import classad2
 
 from ..errors import BadRequest
 from ..values import Job, Universe, Usage
-from . import attributes, knobs
+from . import attributes
 
 _MAX_TEXT = 256
 _MAX_NUMBER = 1 << 62
 MAX_SERVICES = 16
+MAX_STALE = 40
 
 T = TypeVar("T", int, str)
 
@@ -47,6 +48,13 @@ def literal(ad: Any, name: str, kind: type[T]) -> T | None:
     return value
 
 
+def expression(value: attributes.Value) -> str:
+    """A value as one line of an ad."""
+    if isinstance(value, str):
+        return str(classad2.quote("".join(letter if letter.isprintable() else " " for letter in value)))
+    return "undefined" if value is None else repr(value)
+
+
 def evaluate(expression: str, slot: Any, job: Any) -> object:
     return classad2.ExprTree(expression).eval(slot, job)
 
@@ -60,6 +68,7 @@ class Request:
     fallback: bool  # the access point may lack our drop-in
     services: dict[str, int]  # container_service_names, with their ports
     gaps: tuple[str, ...]
+    stale: tuple[str, ...]  # details of an earlier run, which must not pass for this one's
 
 
 def read_request(slot: Any, ad: Any) -> Request:
@@ -88,7 +97,13 @@ def read_request(slot: Any, ad: Any) -> Request:
     if "ToolDaemonCmd" in ad:
         gaps.append("ToolDaemonCmd runs outside the job's namespace and is not counted")
     earlier = Usage(**{total.field: _ours(ad, name, int) for name, total in attributes.CUMULATIVE.items()})
-    return Request(job, earlier, attributes.ACCESS_POINT_MARK not in ad, _services(ad), tuple(gaps))
+    names = {name.removeprefix(attributes.FALLBACK_PREFIX) for name in ad.keys() if _is_name(name)}  # noqa: SIM118
+    stale = tuple(sorted(filter(attributes.is_detail, names))[:MAX_STALE])
+    return Request(job, earlier, attributes.ACCESS_POINT_MARK not in ad, _services(ad), tuple(gaps), stale)
+
+
+def _is_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and len(name) < _MAX_TEXT
 
 
 def _ours(ad: Any, name: str, kind: type[T]) -> T | None:
@@ -98,22 +113,17 @@ def _ours(ad: Any, name: str, kind: type[T]) -> T | None:
 
 
 def _services(ad: Any) -> dict[str, int]:
-    names = (literal(ad, "ContainerServiceNames", str) or "").replace(",", " ").split()
+    text = literal(ad, "ContainerServiceNames", str)
+    if text is None and "ContainerServiceNames" in ad and ad["ContainerServiceNames"] is not classad2.Value.Undefined:
+        raise BadRequest('ContainerServiceNames is not a string; write it as "web, ssh"')
+    names = (text or "").replace(",", " ").split()
     if len(names) > MAX_SERVICES:
         raise BadRequest(f"ContainerServiceNames lists {len(names)} services; the limit is {MAX_SERVICES}")
-    usable = [name for name in names if name.isascii() and name.isidentifier() and len(name) < _MAX_TEXT]
-    ports = {name: literal(ad, f"{name}_ContainerPort", int) for name in usable}
-    return {name: port for name, port in ports.items() if port and port < 1 << 16}
-
-
-def choose_mode(policy: str, slot: Any, ad: Any) -> str:
-    """A policy that is undefined for this job has no opinion, and the default decides."""
-    value = evaluate(policy, slot, ad)
-    if value is classad2.Value.Undefined:
-        return "host" if literal(ad, "JobUniverse", int) == Universe.PARALLEL else "nat"
-    if not isinstance(value, str) or value.strip().lower() not in knobs.MODES:
-        raise BadRequest(
-            f"DOCKER_NET_MODE = {policy} gives {str(value)[:_MAX_TEXT]!r} for this job, "
-            f"not {' or '.join(knobs.MODES)}; mend the job attribute that it reads"
-        )
-    return value.strip().lower()
+    services = {}
+    for name in names:
+        if not _is_name(name):
+            raise BadRequest(f"ContainerServiceNames lists {name[:50]!r}; a name has only letters, digits and _")
+        if not 0 < (port := literal(ad, f"{name}_ContainerPort", int) or 0) < 1 << 16:
+            raise BadRequest(f"ContainerServiceNames lists {name}, but {name}_ContainerPort is not a port number")
+        services[name] = port
+    return services

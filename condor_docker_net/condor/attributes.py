@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
-from ..values import Record, Usage
+from ..values import OUTSIDE, Policy, Record, Usage
 
 Value = int | float | str | None
 
@@ -31,6 +32,13 @@ class Derived:
     unit: str
     help: str
     value: Callable[[Record], Value]
+
+
+@dataclass(frozen=True)
+class Described:
+    name: str
+    unit: str
+    help: str
 
 
 def _megabytes(count: int | None) -> float | None:
@@ -89,9 +97,56 @@ MIRRORS = (
     Derived("BlockWriteKbytes", "KiB", "mirrors `BlkioWriteBytes`", lambda r: _kibibytes(r.usage.write_bytes)),
 )
 
+PEAK_RATES = ("NetworkPeakInRate", "NetworkPeakOutRate")
+CLASS_PREFIXES = ("NetworkIn_", "NetworkOut_")
+
+# Only some runs have these. They are in Record.details.
+DETAILS = (
+    Described(PEAK_RATES[0], "bytes/s", "the highest rate received, from one sample to the next"),
+    Described(PEAK_RATES[1], "bytes/s", "the same for what was sent"),
+    Described(CLASS_PREFIXES[0] + "*", "bytes", f"the part of `NetworkIn` from each traffic class, and `{OUTSIDE}`"),
+    Described(CLASS_PREFIXES[1] + "*", "bytes", "the same for `NetworkOut`"),
+    Described("NetworkBandwidth", "Mb/s", "the rate that the job is held to"),
+    Described("NetworkDeniedPackets", "packets", "refused by the egress rules"),
+    Described("NetworkQuotaBytes", "bytes", "the run's quota"),
+    Described("NetworkQuotaExceeded", "boolean", "whether the quota has cut the job off"),
+    Described("NetworkVLAN", "number", "a bridged job's VLAN"),
+)
+
+_SLOT_TOTALS = ("NetworkIn", "NetworkOut", "BlkioReadBytes", "BlkioWriteBytes", "MemoryPeakBytes")
+RATES = ("NetworkInRate", "NetworkOutRate", "NetworkRate")
+SLOT = (
+    Described("DockerNetJob", "string", "the job on this slot, as `12.0`"),
+    Described(RATES[0], "bytes/s", "what it received, from the sample before to the last"),
+    Described(RATES[1], "bytes/s", "what it sent"),
+    Described(RATES[2], "bytes/s", "both"),
+    *(Described(total.name, total.unit, "as in the job ad") for total in TOTALS if total.name in _SLOT_TOTALS),
+    Described("DockerNetSampleTime", "seconds since 1970", "when these were read"),
+)
+
 CUMULATIVE = {_CUMULATIVE + total.name: total for total in TOTALS if total.cumulative}
-PER_RUN_NAMES = (*(total.name for total in TOTALS), *(fact.name for fact in FACTS), HOLD_REASON)
+PER_RUN_NAMES = (*(entry.name for entry in (*TOTALS, *FACTS, *DETAILS)), HOLD_REASON)
 ALL_NAMES = (*PER_RUN_NAMES, *CUMULATIVE, *(mirror.name for mirror in MIRRORS))
+
+
+def of_policy(policy: Policy, denied: int, over_quota: bool) -> dict[str, int | float | str]:
+    groups: list[tuple[object, dict[str, int | float | str]]] = [
+        (policy.bandwidth, {"NetworkBandwidth": policy.bandwidth}),
+        (policy.egress, {"NetworkDeniedPackets": denied}),
+        (policy.quota, {"NetworkQuotaBytes": policy.quota, "NetworkQuotaExceeded": over_quota}),
+        (policy.vlan, {"NetworkVLAN": policy.vlan or 0}),
+    ]
+    return {name: value for applies, values in groups if applies for name, value in values.items()}
+
+
+def is_detail(name: str) -> bool:
+    return any(fnmatchcase(name.lower(), entry.name.lower()) for entry in DETAILS)
+
+
+def of_sample(rates: tuple[int, ...], time: float | None) -> dict[str, Value]:
+    """What `status` and the slots show beside a run's attributes."""
+    values = (*rates, sum(rates)) if rates else (None,) * len(RATES)
+    return {**dict(zip(RATES, values, strict=True)), "DockerNetSampleTime": None if time is None else int(time)}
 
 
 def of_run(record: Record) -> dict[str, Value]:

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-import classad2
-
 from ..errors import Error
+from . import ads
 from .attributes import Value
 
 
@@ -31,11 +30,7 @@ def parse_config(text: bytes) -> Endpoint:
 
 
 def update_line(name: str, value: Value) -> bytes:
-    if isinstance(value, str):
-        expression = classad2.quote("".join(letter if letter.isprintable() else " " for letter in value))
-    else:
-        expression = "undefined" if value is None else repr(value)
-    word = expression.replace("\\", "\\\\").replace(" ", "\\ ")
+    word = ads.expression(value).replace("\\", "\\\\").replace(" ", "\\ ")
     return f"set_job_attr_delayed {name} {word}\n".encode()
 
 

@@ -9,6 +9,7 @@ from .knobs import Settings
 
 CRON_JOB = HOOK_KEYWORD
 ACCEPTS_JOBS = "DockerNetAcceptsJobs"
+SERVES = "DockerNetServes"
 _RERUN = "run condor_docker_net setup"
 _TAKEN_OVER = re.compile(
     r"SLOT_TYPE_\d+\.(BASE_CGROUP|USER_JOB_WRAPPER|DOCKER|STARTER_JOB_HOOK_KEYWORD|STARTER_ALLOW_JOB_PRE_AND_POST_CMD)"

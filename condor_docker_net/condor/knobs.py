@@ -1,108 +1,20 @@
-"""The one table of knobs, and their reading as people type them."""
+"""The one table of knobs."""
 
 import difflib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from ipaddress import IPv4Network, IPv6Network, ip_network
+from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import classad2
+from ..values import AddressPool, Rule
+from . import spelling
+from .per_job import PerJob, per_job
 
 PREFIX = "DOCKER_NET_"
-MODES = ("nat", "host")
-MAX_LOOPBACK_PORTS = 32
-_SECONDS = {"": 1, "s": 1, "sec": 1, "second": 1, "ms": 0.001, "m": 60, "min": 60, "minute": 60}
-
-T = TypeVar("T")
-
-
-def _bare(text: str) -> str:
-    return text.strip("\"'").strip()
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if (word := _bare(text).lower()) not in choices:
-            raise ValueError(f"expected {' or '.join(choices)}")
-        return word
-
-    return parse
-
-
-def _or_auto(parse: Callable[[str], T]) -> Callable[[str], T | None]:
-    return lambda text: None if _bare(text).lower() == "auto" else parse(text)
-
-
-def _boolean(text: str) -> bool:
-    word = _bare(text).lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError("expected true, false or auto")
-    return word in ("true", "yes", "on", "1")
-
-
-def _integer(text: str, low: int, high: int, what: str) -> int:
-    digits = _bare(text)
-    if not re.fullmatch(r"[0-9]{1,9}", digits) or not low <= int(digits) <= high:
-        raise ValueError(f"expected {what} from {low} to {high}")
-    return int(digits)
-
-
-def _mtu(text: str) -> int:
-    return _integer(text.replace(",", ""), 1280, 65535, "auto or a number of bytes")
-
-
-def _duration(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) *([a-z]*)", _bare(text).lower())
-    factor = match and (_SECONDS.get(match[2]) or _SECONDS.get(match[2].removesuffix("s")))
-    if not match or not factor or not 0.5 <= float(match[1]) * factor <= 3600:
-        raise ValueError("expected a time from 0.5 s to 60 min, such as 15, 15s or 2 min")
-    return float(match[1]) * factor
-
-
-def _subnet(version: int, longest_prefix: int) -> Callable[[str], IPv4Network | IPv6Network]:
-    def parse(text: str) -> IPv4Network | IPv6Network:
-        try:
-            network = ip_network(_bare(text).replace(" ", ""), strict=False)
-        except ValueError:
-            raise ValueError(f"expected an IPv{version} network as ADDRESS/LENGTH") from None
-        if network.version != version or not 8 <= network.prefixlen <= longest_prefix:
-            raise ValueError(f"expected an IPv{version} network with a length from /8 to /{longest_prefix}")
-        first = network.network_address
-        if first.is_loopback or first.is_link_local or first.is_multicast or first.is_unspecified:
-            raise ValueError("expected ordinary unicast addresses")
-        return network
-
-    return parse
-
-
-def _ports(text: str) -> tuple[int, ...]:
-    ports: set[int] = set()
-    for item in re.findall(r"[^\s,;]+", re.sub(r"\s*-\s*", "-", _bare(text))):
-        first, dash, last = item.partition("-")
-        low = _integer(first, 1, 65535, "ports")
-        ports.update(range(low, _integer(last, low, 65535, "a range that ends") + 1) if dash else [low])
-        if len(ports) > MAX_LOOPBACK_PORTS:
-            raise ValueError(f"expected at most {MAX_LOOPBACK_PORTS} ports")
-    return tuple(sorted(ports))
-
-
-def _absolute_path(text: str) -> Path:
-    if not (path := Path(_bare(text))).is_absolute():
-        raise ValueError("expected an absolute path")
-    return path
-
-
-def _mode_policy(text: str) -> str:
-    """A bare word would be an undefined attribute to ClassAds; people mean the mode."""
-    if re.fullmatch(r"[\"']?\s*\w+\s*[\"']?", text):
-        return f'"{_one_of(*MODES)(text)}"'
-    try:
-        classad2.ExprTree(text)
-    except classad2.ClassAdException:
-        raise ValueError(f"expected {' or '.join(MODES)}, or a ClassAd expression") from None
-    return text
+CLASS_PREFIX = PREFIX + "CLASS_"
+MODES = ("nat", "none", "host", "bridge")
 
 
 @dataclass(frozen=True)
@@ -117,59 +29,101 @@ def _knob(default: str, parse: Callable[[str], Any], help: str) -> Any:
     return field(default=parse(default), metadata={"default": default, "parse": parse, "help": help})
 
 
+def _policy(default: str, parse: Callable[[str], Any], help: str) -> Any:
+    return _knob(default, per_job(parse), f"by job: {help}")
+
+
 @dataclass(frozen=True)
 class Settings:
-    """Each field is the knob DOCKER_NET_<FIELD>."""
+    """Each field but the first is the knob DOCKER_NET_<FIELD>."""
 
-    mode: str = _knob(
-        'ifThenElse(TARGET.JobUniverse == 11, "host", "nat")',
-        _mode_policy,
-        "nat or host, or a ClassAd expression over the slot and job ad that gives one of them",
+    class_networks: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    mode: PerJob[str] = _policy("", spelling.one_of(*MODES), "nat, none, host or bridge; undefined: as the job asks")
+    bridge: PerJob[str] = _policy("", spelling.interface, "the Linux or Open vSwitch bridge for bridge mode")
+    bridge_addresses: PerJob[AddressPool | None] = _policy(
+        "dhcp", spelling.address_pool, "dhcp, or this node's own range, as FIRST-LAST/LENGTH via GATEWAY"
     )
-    subnet: IPv4Network = _knob(  # noqa: RUF009
-        "198.18.0.0/20", _subnet(4, 30), "where jobs' addresses come from; it must overlap no route"
+    vlan: PerJob[int] = _policy("", spelling.vlan, "a bridged job's VLAN")
+    inbound: PerJob[bool] = _policy("true", spelling.boolean, "whether a job may have ports published")
+    bandwidth: PerJob[float] = _policy("", spelling.rate, "a job's rate each way; undefined: what it requests")
+    default_bandwidth: PerJob[float] = _policy("", spelling.rate, "the rate of a job that requests none")
+    node_bandwidth: float | None = _knob(
+        "auto", spelling.or_auto(spelling.rate), "what the node's jobs can request in all; auto: the uplink's speed"
+    )
+    classes: PerJob[tuple[str, ...]] = _policy(
+        "", spelling.class_names, f"traffic classes, each with its networks in {CLASS_PREFIX}<NAME>"
+    )
+    egress: PerJob[tuple[Rule, ...]] = _policy("", spelling.rules, "rules for where a job may send")
+    quota: PerJob[int] = _policy("", spelling.size, "the bytes that a run may receive and send in all")
+    quota_action: PerJob[str] = _policy(
+        "cut", spelling.one_of("cut", "hold"), "a job that has used its quota is cut off and runs on, or is held"
+    )
+    subnet: IPv4Network = _knob(
+        "198.18.0.0/20", spelling.subnet(4, 30), "where jobs' addresses come from; it must overlap no route"
     )
     ipv6: bool | None = _knob(
-        "auto", _or_auto(_boolean), "whether jobs get IPv6; auto: when the node has an IPv6 default route"
+        "auto",
+        spelling.or_auto(spelling.boolean),
+        "whether jobs get IPv6; auto: when the node has an IPv6 default route",
     )
-    subnet6: IPv6Network = _knob(  # noqa: RUF009
-        "fd63:646e:6574::/64", _subnet(6, 96), "where jobs' IPv6 addresses come from"
+    subnet6: IPv6Network = _knob("fd63:646e:6574::/64", spelling.subnet(6, 96), "where jobs' IPv6 addresses come from")
+    mtu: int | None = _knob(
+        "auto", spelling.or_auto(spelling.mtu), "MTU of a job's interface; auto: the default route's"
     )
-    mtu: int | None = _knob("auto", _or_auto(_mtu), "MTU of a job's interface; auto: the default route's")
     loopback_ports: tuple[int, ...] = _knob(
         "",
-        _ports,
-        f"TCP and UDP ports on the node's loopback that jobs may reach; {MAX_LOOPBACK_PORTS} at most",
+        spelling.ports,
+        f"TCP and UDP ports on the node's loopback that jobs may reach; {spelling.MAX_LOOPBACK_PORTS} at most",
     )
     enter: str = _knob(
         "user",
-        _one_of("user", "privileged"),
+        spelling.one_of("user", "privileged"),
         "how a vanilla job enters its namespace: user (through a user namespace) or privileged",
     )
     on_failure: str = _knob(
         "idle",
-        _one_of("idle", "run"),
+        spelling.one_of("idle", "run"),
         "a job that cannot be counted goes back to idle, or is run with the gap named",
     )
-    update_interval: float = _knob("15 s", _duration, "time between live updates of a job's totals")
-    ledger: Path = _knob(  # noqa: RUF009
-        "/var/lib/condor_docker_net/ledger.sqlite", _absolute_path, "the node's ledger, on a local disk"
+    update_interval: float = _knob("15 s", spelling.duration, "time between live updates of a job's totals")
+    ledger: Path = _knob(
+        "/var/lib/condor_docker_net/ledger.sqlite", spelling.absolute_path, "the node's ledger, on a local disk"
     )
 
 
-KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)}
+KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[1:]}
 
 
 def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
     """The settings, with the default in place of each bad knob, and what is wrong with those."""
-    values, errors = {}, []
-    for key, knob in KNOBS.items():
-        if text := config.get(knob.name, "").strip():
-            try:
-                values[key] = knob.parse(text)
-            except ValueError as error:
-                errors.append(f"{knob.name} = {text[:200]}: {error}; mend it and run condor_reconfig")
-    return Settings(**values), errors
+    errors = []
+
+    def take(knobs: Mapping[str, Knob]) -> dict[str, Any]:
+        values = {}
+        for key, knob in knobs.items():
+            if text := config.get(knob.name, "").strip():
+                try:
+                    values[key] = knob.parse(text)
+                except ValueError as error:
+                    errors.append(f"{knob.name} = {text[:200]}: {error}; mend it and run condor_reconfig")
+        return values
+
+    names = filter(re.compile(CLASS_PREFIX).match, config)
+    classes = take({name.removeprefix(CLASS_PREFIX).lower(): Knob(name, "", spelling.networks, "") for name in names})
+    settings = Settings(classes, **take(KNOBS))
+    for key, used in (("classes", settings.classes.constant), ("egress", class_names(settings.egress.constant))):
+        for name in sorted(set(used or ()) - classes.keys()):
+            errors.append(f"{KNOBS[key].name} = {config[KNOBS[key].name].strip()[:200]}: {undefined_class(name)}")
+    return settings, errors
+
+
+def class_names(rules: tuple[Rule, ...] | None) -> list[str]:
+    return [place for rule in rules or () for place in rule.networks if place.isidentifier()]
+
+
+def undefined_class(name: str) -> str:
+    return f"expected {CLASS_PREFIX}{name[:50].upper()} to list the networks of {name[:50]!r}"
 
 
 def unknown(config: Mapping[str, str]) -> list[str]:
@@ -177,7 +131,7 @@ def unknown(config: Mapping[str, str]) -> list[str]:
     names = [knob.name for knob in KNOBS.values()]
     complaints = []
     for name in sorted(config):
-        if name.startswith(PREFIX) and name not in names:
+        if name.startswith(PREFIX) and not name.startswith(CLASS_PREFIX) and name not in names:
             near = difflib.get_close_matches(name, names, n=1, cutoff=0.85)
             remedy = f"did you mean {near[0]}?" if near else "remove it"
             complaints.append(f"{name} is not a knob of this version and has no effect; {remedy}")

@@ -12,7 +12,7 @@ from ..errors import Error
 from ..hooks.protocol import DOCKER_NETWORK
 from ..network import docker_arguments, docker_engine, namespaces
 from ..network.links import Link
-from . import journal, publishing, wiring
+from . import journal, life, wiring
 from .node import Node
 from .run import Run
 
@@ -29,15 +29,15 @@ async def create(node: Node, run: Run, arguments: list[str]) -> list[str]:
     network = None
     if request.networks:
         run.mode = request.networks[0] if request.networks[0] in ("host", "none") else "docker"
-    elif run.mode == "host":
-        network = "host"
+    elif run.mode in ("host", "none"):
+        network = run.mode
     else:
         network = docker_arguments.our_network(run.id)
     cgroup_parent = await _make_parent(node, run, request.cgroup_parent)
     if run.mode in ("host", "docker"):
         wiring.count_at_sockets(node, run)
     journal.save(run)
-    if run.mode == "nat":
+    if run.mode in ("nat", "bridge"):
         await _ensure_network(node)
     return request.amended(cgroup_parent, network)
 
@@ -84,7 +84,7 @@ def start(node: Node, run: Run) -> None:
             node.spawn(mind_gate(node, run))
     run.connected = True
     journal.save(run)
-    publishing.start_sampling(node, run)
+    life.watch(node, run)
 
 
 async def mind_gate(node: Node, run: Run) -> None:
@@ -160,10 +160,10 @@ class Endpoints:
             run.container_namespace = namespace
             wiring.open_services(run)
             journal.save(run)
-            if run.services:
+            if run.host_ports:
                 await wiring.ensure_firewall(self._node)
             self._node.spawn(adopt_namespace(run))
-            publishing.start_sampling(self._node, run)
+            life.watch(self._node, run)
             return run.link
 
     async def _leave(self, endpoint: str) -> None:

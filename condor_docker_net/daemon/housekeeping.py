@@ -14,7 +14,7 @@ from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
 from ..errors import Error
 from ..network import firewall, links, namespaces, uplink
-from . import containers, health, journal, life, processes, publishing, recording, wiring
+from . import containers, enforcing, health, journal, life, processes, recording, wiring
 from .node import Node
 from .run import Run
 
@@ -33,7 +33,7 @@ def recover(node: Node) -> None:
     for run in sorted(runs, key=lambda run: run.started):
         life.track(node, run)
         node.cgroup_bases.add(PurePosixPath(run.cgroup).parent)
-        node.last_address = run.link.address if run.link else node.last_address
+        node.last_address = run.link.address if run.link and not run.link.bridge else node.last_address
         if run.ended is None and run.starter_pidfd is not None:
             _resume(node, run)
     log.info("recovered %d runs", len(runs))
@@ -44,18 +44,24 @@ def _resume(node: Node, run: Run) -> None:
         node.spawn(containers.mind_gate(node, run))
     if run.container_namespace:
         node.spawn(containers.adopt_namespace(run))
+    elif run.namespace_ready:
+        wiring.open_loopback(run, run.namespace)
+    if run.container_namespace or run.namespace_ready:
         try:
             wiring.open_services(run)
         except OSError as error:
             log.warning("%s: cannot hold its ports again: %s", run, error)
-    elif run.link_ready and not run.is_container:
-        wiring.open_loopback(run, run.namespace)
     if run.connected or run.gave_up:
-        publishing.start_sampling(node, run)
+        life.watch(node, run)
+
+
+async def _mend_rules(node: Node) -> None:
+    await wiring.ensure_firewall(node)
+    await enforcing.restore(node)
 
 
 async def keep_house(node: Node) -> None:
-    node.spawn(_react(firewall.change_notices(), lambda: wiring.ensure_firewall(node)))
+    node.spawn(_react(firewall.change_notices(), lambda: _mend_rules(node)))
     node.spawn(_react(uplink.change_notices(), lambda: health.check_network(node), uplink.concerns_node))
     abandoned_closed = False
     swept = checkpointed = -float("inf")
@@ -75,7 +81,7 @@ async def keep_house(node: Node) -> None:
                 await health.check_namespaces(node)
             if now - swept >= _SLOW_SECONDS or "firewall" in node.problems:
                 swept = now
-                await wiring.ensure_firewall(node)  # sysctls and legacy iptables send no notices
+                await _mend_rules(node)  # sysctls and legacy iptables send no notices
                 await _sweep(node)
         except Exception:
             log.exception("housekeeping failed")
@@ -109,7 +115,7 @@ async def _sweep(node: Node) -> None:
     node.problems.set("journal", None)
     leftovers: list[Callable[[], None]] = []
     for _, name in socket.if_nameindex():
-        if links.is_job_link(name) and name.removeprefix(links.PREFIX) not in node.runs:
+        if (run_id := links.run_id_of(name)) and run_id not in node.runs:
             leftovers.append(partial(links.delete, name))
     for path in (*paths.NAMESPACES.iterdir(), *paths.HOSTS.iterdir()):
         if path.name not in node.runs:

@@ -13,11 +13,11 @@ from functools import partial
 
 from ..cgroups import naming, slices
 from ..cgroups.parent import Parent
-from ..condor import ads, chirp, postcmd
+from ..condor import ads, chirp, policy, postcmd
 from ..errors import Error
 from ..network import links, namespaces
-from ..values import Universe
-from . import journal, meter, processes, publishing, recording, wiring
+from ..values import Policy, Universe
+from . import bridging, journal, meter, processes, publishing, recording, wiring
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -26,9 +26,10 @@ log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 60
 _STALLED_SECONDS = 5
+_GRACE_SECONDS = 10
 
 
-def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: bytes) -> str:
+async def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: bytes) -> str:
     """Register the run. Returns the changes to the starter's job ad."""
     starter = peer.parent
     ad, slot = ads.parse(job_ad), ads.parse(slot_ad)
@@ -39,6 +40,10 @@ def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: b
             raise Error(f"the starter already runs {known}")
         return changes
     request = ads.read_request(slot, ad)
+    mode, limits = None, Policy()
+    if request.job.universe != Universe.VM:
+        mode, limits = policy.decide(node.settings, slot, ad, node.bridge_works)
+        policy.refuse_escape(mode, limits, ad)
     base = naming.base(node.layout, node.config.site.get("BASE_CGROUP", ""), starter)
     node.cgroup_bases.add(base)
     run = Run(
@@ -49,13 +54,15 @@ def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: b
         starter_birth=processes.birth(starter) or 0,
         started=time.time(),
         ad_digest=digest,
-        mode=None if request.job.universe == Universe.VM else ads.choose_mode(node.settings.mode, slot, ad),
+        mode=mode,
+        policy=limits,
+        stale=list(request.stale),
         privileged=node.settings.enter == "privileged",
         cgroup=str(base / naming.LEAF.format(starter)),
         earlier=request.earlier,
         fallback=request.fallback,
         services=request.services,
-        loopback_ports=list(node.settings.loopback_ports),
+        loopback_ports=[] if mode == "none" else list(node.settings.loopback_ports),
         gaps=[*request.gaps, *gaps],
     )
     try:
@@ -63,8 +70,8 @@ def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: b
     except Error as error:
         run.add_gap(f"the job ad gets no totals: {error}")
     node.parent(run).remove()  # an earlier starter may have had this pid
-    if run.mode == "nat":
-        wiring.reserve_link(node, run)
+    if run.mode in ("nat", "bridge"):
+        await wiring.reserve_link(node, run)
     journal.save(run)
     track(node, run)
     node.spawn(recording.record(node, [run]))
@@ -89,6 +96,8 @@ def track(node: Node, run: Run) -> None:
     node.runs[run.id] = run
     if run.link and not run.cleaned:
         node.addresses.add(run.link.address)
+        if run.link.bridge and run.link_ready:
+            node.bridges.add(run.link.bridge)
     if run.endpoint:
         node.by_endpoint[run.endpoint] = run
     with contextlib.suppress(ProcessLookupError):
@@ -119,18 +128,56 @@ def give_up(node: Node, run: Run, reason: str) -> bool:
     if node.settings.on_failure == "run":
         publishing.start_sampling(node, run)
         return False
-    if run.starter_pidfd is not None and not run.is_container:  # for those, see containers.refuse
+    if not run.is_container:  # for those, see containers.refuse
+        _evict(run)
+    return True
+
+
+def _evict(run: Run) -> None:
+    if run.starter_pidfd is not None:
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(run.starter_pidfd, signal.SIGQUIT)  # a fast shutdown
-    return True
+
+
+def watch(node: Node, run: Run) -> None:
+    """Start what goes on for as long as a job runs. Safe to repeat."""
+    publishing.start_sampling(node, run)
+    if run.lease and not run.lease_keeper:
+        run.lease_keeper = node.spawn(_keep_lease(run))
+    if run.policy.hold_at_quota and not run.holder:
+        run.holder = node.spawn(_hold_at_quota(node, run))
+
+
+async def _keep_lease(run: Run) -> None:
+    """Without its lease a job would be using another host's address."""
+    run.add_gap(f"the job was evicted: {await bridging.keep_lease(run)}")
+    journal.save(run)
+    await asyncio.to_thread(links.cut, run.link_name)
+    _evict(run)
+
+
+async def _hold_at_quota(node: Node, run: Run) -> None:
+    """End the job, and its last update has the reason to hold it. A hold from this side would lose that update."""
+    await run.quota_spent.wait()
+    if not run.hold_reason:
+        run.add_gap("the job was cut off at its quota, not held: its access point lacks our drop-in")
+        return
+    node.parent(run).signal(signal.SIGTERM)
+    while True:  # it may come back from a checkpoint
+        await asyncio.sleep(_GRACE_SECONDS)
+        await asyncio.to_thread(node.parent(run).kill)
 
 
 async def finish(node: Node, run: Run) -> None:
     """Make the totals final, in the ledger and then in the job ad."""
     async with run.lock:
         if run.ended is None:
+            for task in (run.lease_keeper, run.holder):
+                if task:
+                    task.cancel()
             await _stop(node, run)
             meter.read_all(node, run)
+            meter.note_rates(run)
             meter.name_missing(run)
             run.ended = time.time()
             if run.sampler:
@@ -153,8 +200,10 @@ async def _stop(node: Node, run: Run) -> None:
         if (parent := _own_parent(node, run)) and parent.processes():
             await asyncio.to_thread(parent.kill)
         if run.link_ready:
-            if not run.is_container and namespaces.is_pinned(run.namespace):
+            meter.read_traffic(run)
+            if not run.is_container and not run.over_quota and namespaces.is_pinned(run.namespace):
                 await _drain(run)
+            await bridging.release(run)
             await asyncio.to_thread(links.cut, run.link_name)
     except (Error, OSError) as error:
         log.error("%s: %s", run, error)
@@ -194,7 +243,7 @@ async def _clean_up(node: Node, run: Run) -> None:
     if run.host_ports:
         await wiring.ensure_firewall(node)
     steps: list[Callable[[], None]] = [
-        partial(links.delete, run.link_name),
+        partial(wiring.delete_link, run),
         partial(namespaces.unpin, run.namespace),
         partial(run.hosts_file.unlink, missing_ok=True),
     ]

@@ -1,9 +1,10 @@
 """Reading a run's counters, and naming what they cannot tell."""
 
 import contextlib
+import time
 
 from ..cgroups import devices
-from ..network import links, namespaces, socket_counters
+from ..network import filter_counters, filters, links, namespaces, socket_counters
 from ..values import NO_TRAFFIC, Usage
 from . import processes
 from .node import Node
@@ -29,7 +30,8 @@ def read_all(node: Node, run: Run) -> None:
 def read_traffic(run: Run) -> None:
     if run.link_ready:
         if traffic := links.traffic(run.link_name):
-            run.usage |= run.earlier_links + traffic
+            # Read in this order, a packet that comes between is missed for now, and never charged wrongly.
+            run.usage |= run.earlier_links + traffic + _read_filter(run)
         else:
             run.add_gap("the job's interface was deleted: network totals end at the last sample")
     elif run.socket_map:
@@ -38,6 +40,33 @@ def read_traffic(run: Run) -> None:
         run.usage |= NO_TRAFFIC
     for port in sorted(run.relays.used_ports.intersection(run.loopback_ports)):
         run.add_gap(f"traffic through the node's loopback port {port} is not counted")
+
+
+def _read_filter(run: Run) -> Usage:
+    """Returns, as negative figures, what crossed the link but was refused, or was the daemon's own DHCP."""
+    if not run.filtered:
+        return Usage()
+    counts = filter_counters.read(run.link_name, run.policy)
+    run.tally |= {name: run.earlier_tally.get(name, 0) + count for name, count in counts.items()}
+    if run.tally.get(filters.OVER_IN) or run.tally.get(filters.OVER_OUT):
+        run.over_quota = True
+        run.quota_spent.set()
+        if run.policy.hold_at_quota and not run.fallback:
+            run.hold_reason = f"The job has used its network quota of {run.policy.quota:,} bytes (DOCKER_NET_QUOTA)"
+    directions = ((filters.ASIDE_IN,), (filters.ASIDE_OUT, filters.DENIED, filters.OVER_OUT))
+    units = ("", filter_counters.PACKETS)
+    return Usage(*(-sum(run.tally.get(name + unit, 0) for name in names) for unit in units for names in directions))
+
+
+def note_rates(run: Run) -> None:
+    """After `read_all`. A moment counts as a whole second, so that one packet is no peak."""
+    now, new, old = time.time(), run.usage, run.sampled_usage
+    if new.network_in is not None and new.network_out is not None:
+        seconds = max(now - (run.sampled or now), 1)
+        moved = (new.network_in - (old.network_in or 0), new.network_out - (old.network_out or 0))
+        run.rates = tuple(round(count / seconds) for count in moved)
+        run.peak_rates = tuple(map(max, run.rates, run.peak_rates or run.rates))
+    run.sampled, run.sampled_usage = now, new
 
 
 def _read_cgroup(node: Node, run: Run) -> None:
@@ -60,7 +89,7 @@ def _read_cgroup(node: Node, run: Run) -> None:
 
 def look_for_strays(node: Node, run: Run) -> None:
     """A process of the job on the node's own network. Each wrapper is one, but only for a moment."""
-    if run.is_container or not run.link_ready:
+    if run.is_container or not run.namespace_ready:
         return
     strays = set()
     for pid in node.parent(run).processes():

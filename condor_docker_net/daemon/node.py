@@ -10,6 +10,7 @@ from ..cgroups.layout import Layout
 from ..cgroups.parent import Parent
 from ..condor.config import Config
 from ..condor.knobs import Settings
+from ..errors import Error
 from ..network.firewall import Firewall
 from ..network.uplink import Uplink
 from .run import Run
@@ -53,6 +54,10 @@ class Node:
         self.unreadable: set[str] = set()  # ids of runs whose journal we cannot read, and so leave alone
         self.addresses: set[str] = set()
         self.last_address: str | None = None
+        self.last_bridged_address: str | None = None
+        self.bridges: set[str] = set()  # that jobs have used
+        self.bridge_timer: asyncio.TimerHandle | None = None
+        self.used_slots: set[str] = set()
         self.cgroup_bases: set[PurePosixPath] = set()
         self.probed = 0.0
 
@@ -66,6 +71,24 @@ class Node:
     @property
     def wants_ipv6(self) -> bool:
         return self.uplink.has_ipv6 if self.settings.ipv6 is None else self.settings.ipv6
+
+    @property
+    def bridge_works(self) -> bool:
+        return "bridge" not in self.warnings
+
+    def find(self, job: str) -> Run:
+        """The running job that a person means by 12.0, 12 or a GlobalJobId."""
+        name = job.strip()
+        running = (run for run in self.runs.values() if run.ended is None)
+        found = [
+            run for run in running if name in (str(run.job), str(run.job.cluster), run.job.global_id, run.job.slot)
+        ]
+        if not found:
+            raise Error(f"no job {name[:100]!r} is running on this node; see condor_docker_net status")
+        if found[1:]:
+            choices = ", ".join(f"{run.job.global_id} on {run.job.slot}" for run in found[:4])
+            raise Error(f"{name} could mean {choices}; give the GlobalJobId or the slot")
+        return found[0]
 
     def parent(self, run: Run) -> Parent:
         return Parent(self.layout, PurePosixPath(run.cgroup))

@@ -18,8 +18,8 @@ async def publish(run: Run) -> None:
     async with run.chirp_lock:
         if not run.chirp or run.starter_pidfd is None:
             return
-        extra: dict[str, attributes.Value] = {attributes.HOLD_REASON: run.hold_reason}
-        for service, port in run.host_ports.items():
+        extra: dict[str, attributes.Value] = dict.fromkeys(run.stale) | {attributes.HOLD_REASON: run.hold_reason}
+        for service, port in run.published.items():
             extra[service + attributes.HOST_PORT_SUFFIX] = port if run.ended is None else None
         values = attributes.for_job_ad(run.record(), run.earlier, extra, run.fallback)
         try:
@@ -45,6 +45,7 @@ async def _sample(node: Node, run: Run) -> None:
         if now >= due:
             due = now + min(max(age, 1), interval)
             meter.read_all(node, run)
+            meter.note_rates(run)
             meter.look_for_strays(node, run)
             journal.save(run)
             if not run.chirp_lock.locked():  # else the starter is busy, and the next sample will do

@@ -1,6 +1,6 @@
 """The verbs, and who may use which.
 
-No request names a run. A hook's run is that of the starter whose child it is, so nobody can ask for another's.
+No hook names a run. Its run is that of the starter whose child it is, so it cannot ask for another's.
 """
 
 import asyncio
@@ -13,10 +13,10 @@ from pathlib import PurePosixPath
 
 from .. import __version__
 from ..cgroups.layout import cgroups_of
-from ..condor import attributes
-from ..errors import BadRequest, Error
+from ..condor import attributes, spelling
+from ..errors import BadRequest, CannotServe, Error
 from ..hooks import protocol
-from . import containers, health, journal, life, meter, processes, vanilla
+from . import containers, enforcing, health, journal, life, meter, processes, slots, vanilla
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -38,6 +38,8 @@ async def handle(node: Node, peer: Peer, verb: bytes, arguments: list[bytes]) ->
         return await handler(node, peer, arguments)
     except BadRequest as error:
         return Reply(protocol.HOLD, [str(error).encode(errors="replace")])
+    except CannotServe as error:
+        return Reply(protocol.EVICTED, [str(error).encode(errors="replace")])
     except (Error, OSError) as error:
         return refusal(str(error))
     except Exception as error:
@@ -50,6 +52,12 @@ async def handle(node: Node, peer: Peer, verb: bytes, arguments: list[bytes]) ->
 
 async def _health(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     return Reply(protocol.OK, ["; ".join(health.problems(node)).encode(errors="replace"), __version__.encode()])
+
+
+async def _machine(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    """For the cron job: the problems, the version, the node's attributes, then each slot's name and attributes."""
+    texts = [*slots.of_node(node), *(text for entry in slots.of_jobs(node).items() for text in entry)]
+    return Reply(protocol.OK, [*(await _health(node, peer, [])).arguments, *(text.encode() for text in texts)])
 
 
 async def _site(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
@@ -73,7 +81,7 @@ async def _status(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
             "Owner": job.owner,
         }
         place = {"Slot": job.slot, "Interface": run.link_name if run.link_ready else None}
-        jobs.append(names | place | attributes.of_run(run.record()))
+        jobs.append(names | place | attributes.of_run(run.record()) | attributes.of_sample(run.rates, run.sampled))
     report = {"version": __version__, "problems": health.problems(node), "warnings": node.warnings.texts()}
     return Reply(protocol.OK, [json.dumps(report | {"jobs": jobs}).encode()])
 
@@ -95,6 +103,19 @@ async def _restart(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     return Reply(protocol.OK, after=lambda: signal.raise_signal(signal.SIGTERM))
 
 
+async def _throttle(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    if peer.uid != 0:
+        raise Error("only root may throttle a job")
+    job, rate = (word.decode(errors="replace") for word in arguments)
+    try:
+        megabits = spelling.rate(rate)
+    except ValueError as error:
+        raise Error(f"{rate[:50]!r}: {error}") from None
+    run = node.find(job)
+    await enforcing.throttle(run, megabits)
+    return Reply(protocol.OK, [(f"{run} is held to {megabits:g} Mb/s" if megabits else f"{run} has no limit").encode()])
+
+
 # For the hooks
 
 
@@ -104,7 +125,7 @@ async def _prepare(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     async with node.config_lock:
         if peer.starter not in node.by_starter and (problems := health.problems(node)):
             raise Error("; ".join(problems))
-        return Reply(protocol.OK, [life.begin(node, peer, *arguments).encode()])
+        return Reply(protocol.OK, [(await life.begin(node, peer, *arguments)).encode()])
 
 
 def _run_of_hook(node: Node, peer: Peer) -> Run:
@@ -145,21 +166,21 @@ async def _enter(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     is_session = arguments[0] != b"job"
     if run.is_container or (is_session and run.gave_up):
         return Reply(protocol.PASS)  # an sshd that hands over to `docker exec`, or joins an uncounted job
-    if arguments[0] == b"container-session" and run.mode == "nat":
+    if arguments[0] == b"container-session" and run.has_namespace:
         run.add_gap("an ssh session into the Apptainer container ran on the node's network and is not counted")
     return await _connecting(node, run, lambda: vanilla.enter(node, run, peer), evict=not is_session)
 
 
 async def _offer(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     run = node.by_starter.get(peer.grandparent)
-    if not run or peer.uid != run.uid or run.privileged or run.is_container or run.mode != "nat":
+    if not run or peer.uid != run.uid or run.privileged or run.is_container or not run.has_namespace:
         raise Error("only the wrapper of a starting job may offer a namespace")
     return await _connecting(node, run, lambda: vanilla.offer(node, run, peer), evict=False)
 
 
 async def _join(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     run = _run_of_hook(node, peer)
-    if not run.privileged or not run.link_ready or run.ended is not None:
+    if not run.privileged or not run.namespace_ready or run.ended is not None:
         raise Error(f"{run} has no namespace for the helper")
     return vanilla.hand_over(node, run, peer)
 
@@ -199,10 +220,11 @@ async def _docker_create(node: Node, peer: Peer, arguments: list[bytes]) -> Repl
 
 
 async def _docker_start(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
-    if not _is_unregistered(node, peer):
-        run = _run_of_docker(node, peer)
-        if run.is_container and not run.gave_up and run.ended is None:  # else it was created without us
-            containers.start(node, run)
+    if _is_unregistered(node, peer):
+        return Reply(protocol.PASS)
+    run = _run_of_docker(node, peer)
+    if run.is_container and not run.gave_up and run.ended is None:  # else it was created without us
+        containers.start(node, run)
     return Reply(protocol.OK)
 
 
@@ -218,6 +240,8 @@ async def _finish(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
 
 _VERBS: dict[str, tuple[Callable[[Node, Peer, list[bytes]], Awaitable[Reply]], int | None]] = {
     "health": (_health, 0),
+    "machine": (_machine, 0),
+    "throttle": (_throttle, 2),
     "site": (_site, 0),
     "status": (_status, 0),
     "reload": (_reload, 0),

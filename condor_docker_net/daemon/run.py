@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import paths
+from ..condor import attributes
 from ..condor.chirp import Endpoint
-from ..network import links
+from ..network import filter_counters, filters, links
+from ..network.dhcp import Lease
 from ..network.relay import Relays
-from ..values import Job, Record, Usage
+from ..values import Job, Policy, Record, Usage
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +34,20 @@ class Run:
     cgroup: str
     earlier: Usage = field(default_factory=Usage)
     fallback: bool = True
+    stale: list[str] = field(default_factory=list)  # attributes to make undefined unless this run has them
     chirp: Endpoint | None = None
     services: dict[str, int] = field(default_factory=dict)
     loopback_ports: list[int] = field(default_factory=list)
+    policy: Policy = field(default_factory=Policy)
 
     is_container: bool = False
     connected: bool = False  # the job's process, or its container, has been let in
     gave_up: bool = False  # it could not be connected
     link: links.Link | None = None
     link_ready: bool = False
+    namespace_ready: bool = False  # a vanilla job's
+    filtered: bool = False  # it has a table of its own, and perhaps an IFB device
+    lease: Lease | None = None
     host_address: str | None = None
     socket_map: int | None = None
     slice: str | None = None
@@ -50,6 +57,13 @@ class Run:
 
     usage: Usage = field(default_factory=Usage)
     earlier_links: Usage = field(default_factory=Usage)
+    tally: dict[str, int] = field(default_factory=dict)  # the counters of its tables
+    earlier_tally: dict[str, int] = field(default_factory=dict)
+    over_quota: bool = False
+    sampled: float | None = None
+    sampled_usage: Usage = field(default_factory=Usage)
+    rates: tuple[int, ...] = ()  # in and out, in bytes a second
+    peak_rates: tuple[int, ...] = ()
     device_io: dict[str, Usage] = field(default_factory=dict)
     device_stacks: dict[str, list[str]] = field(default_factory=dict)
     page_cache_peak: int = 0
@@ -68,10 +82,18 @@ class Run:
         self.relays = Relays()
         self.starter_pidfd: int | None = None
         self.sampler: asyncio.Task[None] | None = None
+        self.lease_keeper: asyncio.Task[None] | None = None
+        self.quota_spent = asyncio.Event()
+        self.holder: asyncio.Task[None] | None = None
+        self.slot_ad: tuple[float | None, str] | None = None  # with the time of its sample
         self.strays: set[int] = set()
 
     def __str__(self) -> str:
         return f"job {self.job}"
+
+    @property
+    def has_namespace(self) -> bool:
+        return self.mode in ("nat", "bridge", "none")
 
     @property
     def link_name(self) -> str:
@@ -94,7 +116,27 @@ class Run:
             log.info("%s: %s", self, gap)
             self.gaps.append(gap)
 
+    @property
+    def address(self) -> str | None:
+        return self.link.address if self.link and self.link_ready else self.host_address
+
+    @property
+    def published(self) -> dict[str, int]:
+        """By service, the port at which others reach it."""
+        return self.services if self.mode in ("bridge", "host") else self.host_ports
+
     def record(self) -> Record:
-        address = self.link.address if self.link and self.link_ready else self.host_address
-        gaps = "; ".join(self.gaps)
-        return Record(self.id, self.job, self.uid, self.started, self.ended, self.mode, address, self.usage, gaps)
+        place = (self.started, self.ended, self.mode, self.address)
+        return Record(self.id, self.job, self.uid, *place, self.usage, "; ".join(self.gaps), self._details())
+
+    def _details(self) -> dict[str, int | float | str]:
+        details: dict[str, int | float | str] = dict(zip(attributes.PEAK_RATES, self.peak_rates, strict=False))
+        policy = self.policy
+        if self.filtered and self.link_ready:
+            denied = self.tally.get(filters.DENIED + filter_counters.PACKETS, 0)
+            details |= attributes.of_policy(policy, denied, self.over_quota)
+            totals = {filters.ALL_IN: self.usage.network_in, filters.ALL_OUT: self.usage.network_out}
+            for (direction, total), prefix in zip(totals.items(), attributes.CLASS_PREFIXES, strict=True):
+                shares = filter_counters.by_class(self.tally, direction, policy, total or 0)
+                details |= {prefix + name: share for name, share in shares.items()}
+        return details

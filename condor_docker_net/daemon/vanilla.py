@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..errors import Error
 from ..hooks import protocol
-from ..network import hostnames, namespaces
+from ..network import hostnames, links, namespaces
 from ..system import replace_file
-from . import journal, life, publishing, wiring
+from . import journal, life, wiring
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -18,23 +18,23 @@ from .server import Reply
 
 async def enter(node: Node, run: Run, peer: Peer) -> Reply:
     """The first wrapper, a restart from a checkpoint and an ssh session all come this way."""
-    if run.mode != "nat":
+    if not run.has_namespace:
         node.parent(run).adopt(peer.pid, run.starter, sockets=True)
         wiring.count_at_sockets(node, run)
         _let_in(node, run)
-        return Reply(protocol.OK)
-    if not run.link_ready:
+        return Reply(protocol.OK, [b"", *_environment(node, run)])
+    if not run.namespace_ready:
         if not run.privileged:
             return Reply(protocol.CREATE)
         await _plug_in(node, run, None)
     if run.privileged:
-        return Reply(protocol.HELPER)
+        return Reply(protocol.HELPER, [b"", *_environment(node, run)])
     return hand_over(node, run, peer)
 
 
 async def offer(node: Node, run: Run, peer: Peer) -> Reply:
     """Take the caller's namespace for the run's, unless another wrapper was quicker."""
-    if not run.link_ready:
+    if not run.namespace_ready:
         with namespaces.opened(namespaces.of_process(peer.pid)) as offered:
             taken = {namespaces.identity(pin) for pin in run.namespace.parent.iterdir() if pin != run.namespace}
             if peer.on_host_network or namespaces.identity(f"/proc/self/fd/{offered}") in taken:
@@ -44,12 +44,30 @@ async def offer(node: Node, run: Run, peer: Peer) -> Reply:
 
 
 async def _plug_in(node: Node, run: Run, namespace: int | None) -> None:
-    if run.link and Path("/etc/hosts").exists():
+    await asyncio.to_thread(namespaces.pin, namespace, run.namespace)
+    if run.link:
+        await wiring.make_link(node, run, run.namespace)
+    else:
+        await asyncio.to_thread(links.configure_inside, None, run.namespace)
+    if Path("/etc/hosts").exists():
         hosts = hostnames.private_hosts(run.link, node.config.site.get("FULL_HOSTNAME", ""))
         replace_file(run.hosts_file, hosts, 0o644)
-    await asyncio.to_thread(namespaces.pin, namespace, run.namespace)
-    await wiring.make_link(node, run, run.namespace)
+    await run.relays.close()
     wiring.open_loopback(run, run.namespace)
+    wiring.open_services(run)
+    run.namespace_ready = True
+    journal.save(run)
+    if run.host_ports:
+        await wiring.ensure_firewall(node)
+
+
+def _environment(node: Node, run: Run) -> list[bytes]:
+    """Only a job that asked to be reachable is told where; any other's environment stays as it was."""
+    if not run.published and run.mode != "bridge":
+        return []
+    host = run.address if run.mode == "bridge" else node.uplink.address
+    values = {"ADDRESS": run.address, "HOST": host} | {f"PORT_{name}": port for name, port in run.published.items()}
+    return [f"DOCKER_NET_{name}={value}".encode() for name, value in values.items() if value]
 
 
 def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
@@ -66,11 +84,11 @@ def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
     if not run.privileged:
         descriptors.append(namespaces.owner(descriptors[0]))
     hosts = bytes(run.hosts_file) if run.hosts_file.exists() else b""
-    return Reply(protocol.OK, [hosts], descriptors, verify)
+    return Reply(protocol.OK, [hosts, *_environment(node, run)], descriptors, verify)
 
 
 def _let_in(node: Node, run: Run) -> None:
     node.parent(run).set_cpu_weight(run.cpu_weight)
     run.connected = True
     journal.save(run)
-    publishing.start_sampling(node, run)
+    life.watch(node, run)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ..cgroups.layout import UNIFIED
 from ..errors import Error
-from ..network import addresses, firewall, forwarding, hostnames, iptables, links, relay, socket_counters
+from ..network import addresses, bridges, firewall, forwarding, hostnames, iptables, links, relay, socket_counters
 from ..values import Usage
-from . import journal
+from . import bridging, enforcing, journal, meter
 from .node import Node
 from .run import Run
 
@@ -19,8 +19,11 @@ log = logging.getLogger(__name__)
 _DNS_PORT = 53
 
 
-def reserve_link(node: Node, run: Run) -> None:
+async def reserve_link(node: Node, run: Run) -> None:
     """Decided and journalled before anything is made, so that a crash leaves nothing unaccounted for."""
+    if run.mode == "bridge":
+        run.link = await bridging.plan_link(node, run)
+        return
     address = node.last_address = addresses.next_free(node.settings.subnet, node.addresses, node.last_address)
     address6 = addresses.ipv6_twin(address, node.settings.subnet6) if node.wants_ipv6 else None
     run.link = links.Link(run.link_name, address, address6, node.settings.mtu or node.uplink.mtu)
@@ -31,23 +34,42 @@ async def make_link(node: Node, run: Run, namespace: Path | None) -> links.Link:
     link = run.link
     assert link
     if run.link_ready:
+        meter.read_traffic(run)
         usage = run.usage | (run.earlier_links + (links.traffic(link.name) or Usage()))
-        run.usage = usage
         run.earlier_links = Usage(usage.network_in, usage.network_out, usage.packets_in, usage.packets_out)
         run.link_ready = False
         journal.save(run)
     if links.exists(link.name):
-        await asyncio.to_thread(links.delete, link.name)
+        await asyncio.to_thread(delete_link, run)
     await asyncio.to_thread(links.create, link, f"job {run.job}", namespace)
+    await enforcing.apply(run)
+    if link.bridge:
+        if link.bridge not in node.bridges:
+            node.bridges.add(link.bridge)
+            await ensure_firewall(node)
+        await bridging.join(node, run, namespace)
+    assert run.link  # perhaps with an address now
+    if namespace:
+        await asyncio.to_thread(links.configure_inside, run.link, namespace)
     run.link_ready = True
     journal.save(run)
-    return link
+    return run.link
+
+
+def delete_link(run: Run) -> None:
+    """Safe to repeat."""
+    if run.link:
+        links.delete(run.link.name)
+        enforcing.remove(run)
+        bridges.detach(run.link)
 
 
 def count_at_sockets(node: Node, run: Run) -> None:
     """For a job that has no link of ours."""
     if run.mode == "host":
         run.host_address = node.uplink.address
+    if unapplied := run.policy.restrictions + ["traffic classes"] * bool(run.policy.classes):
+        run.add_gap(f"not applied in {run.mode} mode: {', '.join(unapplied)}")
     if UNIFIED not in node.layout.mounts:
         run.add_gap("traffic without a namespace is counted only where cgroup v2 is mounted")
     elif not run.socket_map:
@@ -62,7 +84,7 @@ def count_at_sockets(node: Node, run: Run) -> None:
 def open_loopback(run: Run, namespace: Path) -> None:
     """Offer, on the job's own loopback, those of the node's loopback services that it may use."""
     targets = [(host, port) for port in run.loopback_ports for host in ("127.0.0.1", "::1")]
-    if not run.is_container:  # Docker has a relay of its own for DNS
+    if not run.is_container and run.link:  # Docker has a relay of its own for DNS
         targets += [(server, _DNS_PORT) for server in hostnames.loopback_resolvers()]
     wanted = {(target, kind) for target in targets for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM)}
     if run.chirp and ip_address(run.chirp.host).is_loopback:
@@ -84,7 +106,8 @@ def _is_served(target: relay.Address, kind: socket.SocketKind) -> bool:
 
 def open_services(run: Run) -> None:
     """Hold a port of the node's for each service. The firewall forwards it; we serve only local callers."""
-    assert run.link
+    if not run.link or run.link.bridge:
+        return
     for service, port in run.services.items():
         listener = relay.listen(("0.0.0.0", run.host_ports.get(service, 0)), socket.SOCK_STREAM, None)
         run.host_ports[service] = listener.getsockname()[1]
@@ -108,10 +131,11 @@ async def ensure_firewall(node: Node) -> None:
             closed = [(f"ipv{net.version}", tuple(forwarding.ensure(f"ipv{net.version}"))) for net in subnets]
             # A subnet that overlaps the site's is never used, and must not be walled off.
             ours = () if "subnet" in node.problems else tuple(map(str, subnets))
-            if node.firewall.ensure(firewall.Plan(ours, tuple(closed), tuple(published))):
+            bridged = bridges.among(name for _, names in closed for name in names)
+            if node.firewall.ensure(firewall.Plan(ours, tuple(closed), tuple(published), bridged)):
                 log.info("firewall rules applied")
             for subnet in subnets:
-                iptables.ensure("iptables" if subnet.version == 4 else "ip6tables")
+                iptables.ensure("iptables" if subnet.version == 4 else "ip6tables", bool(node.bridges))
 
         try:
             await asyncio.to_thread(apply)

@@ -1,4 +1,4 @@
-"""The startd cron job: shows the daemon's health in the machine ad, and passes condor_reconfig on to it."""
+"""The startd cron job: shows the daemon's health and each job's traffic, and passes condor_reconfig on to it."""
 
 import os
 import signal
@@ -9,35 +9,85 @@ from .site import Site
 
 _POLL_SECONDS = 1
 _TIMEOUT_SECONDS = 20
+# For each ad that we print, the startd tries every ad on every slot. This many tries a second cost it little.
+_TRIES = 40_000
+
+
+class Board:
+    """What the startd has been told. It keeps each attribute until that is overwritten."""
+
+    def __init__(self) -> None:
+        self.health = self.sums = ""
+        self.slots: dict[str, str] = {}  # the longest unchanged comes first
+
+    def node(self, health: str, sums: str, again: bool) -> str:
+        sums = sums or _cleared(self.sums)
+        urgent = again or health != self.health
+        text = health + sums + _end("", urgent) if urgent or sums != self.sums else ""
+        self.health, self.sums = health, sums
+        return text
+
+    def jobs(self, slots: dict[str, str]) -> str:
+        """A job that has gone is cleared at once. Running jobs take turns."""
+        order = [*sorted(slots.keys() - self.slots.keys()), *self.slots]
+        wanted = {name: slots.get(name) or _cleared(self.slots[name]) for name in order}
+        changed = [name for name in order if wanted[name] != self.slots.get(name)]
+        gone = [name for name in changed if _job(self.slots.get(name, "")) not in ("", _job(wanted[name]))]
+        turns = [name for name in changed if name not in gone][: max(1, _TRIES // max(len(order), 1) ** 2)]
+        parts = []
+        for name in gone + turns:
+            self.slots.pop(name, None)
+            self.slots[name] = wanted[name]
+            parts.append(f"SlotName = {ad.quote(name)}\n{wanted[name]}{_end(name.partition('@')[0], name in gone)}")
+        return "".join(parts)
+
+
+def _job(lines: str) -> str:
+    """The first line names the job."""
+    return lines.partition("\n")[0].partition(" = ")[2].removesuffix("undefined")
+
+
+def _cleared(lines: str) -> str:
+    return "".join(f"{line.partition(' ')[0]} = undefined\n" for line in lines.splitlines())
+
+
+def _end(tag: str, urgent: bool) -> str:
+    """An urgent ad goes to the collector now, instead of at the next UPDATE_INTERVAL."""
+    return f"- {tag} update:{str(urgent).lower()}\n"
 
 
 def main() -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
     startd = os.getppid()
-    shown = ""
+    board = Board()
     reconfigured = True  # a restarted startd has read its configuration too
-    runs_on_failure = None
+    runs_on_failure = False
     while os.getppid() == startd:
-        try:
-            if reconfigured:
-                client.ask(b"reload", timeout=_TIMEOUT_SECONDS)
-            reply = client.ask(b"health", timeout=_TIMEOUT_SECONDS)
-            problems, version = reply.arguments[:2] if reply.word == protocol.OK else (reply.arguments[0], b"")
-        except client.Unreachable as error:
-            problems, version = str(error).encode(), b""
-        if reconfigured or runs_on_failure is None:
+        problems, version, offers, sums, *slots = _ask(reconfigured)
+        if reconfigured:
             runs_on_failure = Site().runs_on_failure()
-        text = _machine_ad(problems.decode(), version.decode(), runs_on_failure)
-        if text != shown or reconfigured:
-            # "update:true" sends the ad to the collector now, instead of at the next UPDATE_INTERVAL.
-            sys.stdout.write(text + "- update:true\n")
-            sys.stdout.flush()
-            shown = text
+        health = _health(problems, version, runs_on_failure) + offers
+        jobs = dict(zip(slots[::2], slots[1::2], strict=True))
+        sys.stdout.write(board.node(health, sums, reconfigured) + board.jobs(jobs))
+        sys.stdout.flush()
         reconfigured = signal.sigtimedwait({signal.SIGHUP}, _POLL_SECONDS) is not None
     return 0
 
 
-def _machine_ad(problems: str, version: str, runs_on_failure: bool) -> str:
+def _ask(reconfigured: bool) -> list[str]:
+    try:
+        if reconfigured:
+            client.ask(b"reload", timeout=_TIMEOUT_SECONDS)
+        reply = client.ask(b"machine", timeout=_TIMEOUT_SECONDS)
+        if reply.word == protocol.OK:
+            return [argument.decode() for argument in reply.arguments]
+        problem = reply.text
+    except client.Unreachable as error:
+        problem = str(error)
+    return [problem, "", "", ""]
+
+
+def _health(problems: str, version: str, runs_on_failure: bool) -> str:
     return (
         f"DockerNetHealthy = {not problems}\n"
         f"DockerNetProblems = {ad.quote(problems[:2000])}\n"

@@ -64,6 +64,8 @@ def _register(site: Site, job_ad: bytes) -> bytes:
             return b"".join(reply.arguments)
         if reply.word == protocol.HOLD:
             return _verdict(_HOLD, reply.text)
+        if reply.word == protocol.EVICTED:
+            return _verdict(_BACK_TO_IDLE, reply.text)
         reason = reply.text
     if not site.runs_on_failure():
         return _verdict(_BACK_TO_IDLE, reason)

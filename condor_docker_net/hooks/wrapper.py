@@ -81,7 +81,17 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
         network, user = reply.descriptors
         namespace.join(network, user, hosts=reply.arguments[0])
     reply.connection.close()  # the daemon now checks where we are
+    if reply.word in (protocol.OK, protocol.HELPER):
+        _add_variables(environment, reply.arguments[1:])
     return reply.word, reply.text
+
+
+def _add_variables(environment: dict[bytes, bytes], entries: list[bytes]) -> None:
+    """Apptainer passes on only what has its prefix, and the starter uses that for a container job alone."""
+    prefixes = [b"", *({b"APPTAINERENV_", b"SINGULARITYENV_"} & {name[: name.find(b"_") + 1] for name in environment})]
+    for entry in entries:
+        name, _, value = entry.partition(b"=")
+        environment.update({prefix + name: value for prefix in prefixes})
 
 
 def _offer_namespace() -> str:

@@ -11,7 +11,7 @@ from .. import __version__, status
 from ..cgroups import layout
 from ..condor import conflicts, knobs
 from ..errors import Error
-from ..network import docker_engine, firewall, links, probe, uplink
+from ..network import bridges, docker_engine, firewall, links, probe, uplink
 from ..system import PATH, run_program
 from . import dropins, files, host, setup
 from .files import Host
@@ -131,6 +131,17 @@ def _network(this: Host) -> Findings:
                     )
 
 
+def _policy(this: Host) -> Findings:
+    settings = knobs.read(this.config.site)[0]
+    if not shutil.which("tc", path=PATH):
+        yield PROBLEM, "tc is not installed, so no job can be held to its bandwidth; install iproute2 or iproute-tc"
+    if settings.node_bandwidth is None and not uplink.survey().speed:
+        assumed = f"{host.ASSUMED_MEGABITS} Mb/s"
+        yield WARNING, f"the uplink does not tell its speed, so {assumed} is offered; set DOCKER_NET_NODE_BANDWIDTH"
+    if settings.bridge.constant:
+        bridges.inspect(settings.bridge.constant, settings.vlan.constant)
+
+
 def _docker(this: Host) -> Findings:
     if not Path((this.config.site.get("DOCKER", "").split() or ["/nonexistent"])[-1]).exists():
         yield OK, "not installed; vanilla jobs do not need it"
@@ -159,6 +170,7 @@ _CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
     ("cgroups", _cgroups, "cgroup v2, with all that we read"),
     ("namespaces", _namespaces, ""),
     ("network", _network, "the subnet is free, and nothing blocks forwarding"),
+    ("policy", _policy, "bandwidth can be enforced, and any bridge is there"),
     ("docker", _docker, ""),
     ("daemon", _daemon, "running and healthy"),
 )

@@ -1,12 +1,12 @@
 """The text of our HTCondor drop-ins."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..cgroups.naming import LEAF
-from ..condor import ads, attributes, knobs, postcmd
+from ..condor import ads, attributes, knobs, postcmd, spelling
 from ..condor.config import SITE_HOOKS, Config
-from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB
+from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB, SERVES
 from ..hooks.protocol import HOOK_KEYWORD, SITE_VIEW
 from ..paths import LIBEXEC, LOG
 
@@ -34,9 +34,9 @@ def _chirp_prefixes() -> str:
     return f"CHIRP_DELAYED_UPDATE_PREFIX = $(CHIRP_DELAYED_UPDATE_PREFIX), \\\n  {lines}\n"
 
 
-def execute_point(config: Config, master_runs: str | None) -> str:
+def execute_point(config: Config, master_runs: str | None, resources: Mapping[str, str]) -> str:
     """`master_runs` is our program, if condor_master is to keep the daemon running."""
-    slots = 2 * (len(attributes.ALL_NAMES) + ads.MAX_SERVICES)
+    slots = 2 * (len(attributes.ALL_NAMES) + ads.MAX_SERVICES + ads.MAX_STALE + 2 * spelling.MAX_CLASSES)
     sections = [
         f"""\
 # STARTER.X wins over X in any file, and our hooks go on to run whatever X names.
@@ -64,14 +64,15 @@ endif
 {_chirp_prefixes()}CHIRP_DELAYED_UPDATE_MAX_ATTRS = ($(CHIRP_DELAYED_UPDATE_MAX_ATTRS)) + {slots}
 """,
         f"""\
-# The daemon's health, in the machine ad. No job starts here while it could not be counted.
+# The daemon's health and offers, in the machine ad. No job starts here that could not be counted or served.
 STARTD_CRON_JOBLIST = $(STARTD_CRON_JOBLIST) {CRON_JOB}
 STARTD_CRON_{CRON_JOB}_EXECUTABLE = {LIBEXEC}/cron
 STARTD_CRON_{CRON_JOB}_MODE = WaitForExit
 STARTD_CRON_{CRON_JOB}_PERIOD = 2s
 STARTD_CRON_{CRON_JOB}_RECONFIG = true
-START = ($(START)) && (MY.{ACCEPTS_JOBS} =?= true)
+START = ($(START)) && (MY.{ACCEPTS_JOBS} =?= true) && (MY.{SERVES} =!= false)
 """,
+        _machine_resources(config, resources),
     ]
     if master_runs:
         sections.append(f"""\
@@ -92,6 +93,16 @@ MASTER_{MASTER_DAEMON}_BACKOFF_CEILING = 2
     return _dropin("the execute point's part.", sections, f"\n# The knobs, with their defaults.\n{defaults}")
 
 
+def _machine_resources(config: Config, resources: Mapping[str, str]) -> str:
+    """One that the site defines itself stays the site's."""
+    kinds = ("MACHINE_RESOURCE_", "MACHINE_RESOURCE_INVENTORY_")
+    ours = [name for name in resources if not any(config.site.get(kind + name.upper()) for kind in kinds)]
+    lines = [f"MACHINE_RESOURCE_{name} = {resources[name]}\n" for name in ours]
+    if config.site.get("MACHINE_RESOURCE_NAMES"):
+        lines.append(f"MACHINE_RESOURCE_NAMES = $(MACHINE_RESOURCE_NAMES) {' '.join(ours)}\n")
+    return "# What jobs can request. The startd reads these only when it starts.\n" + "".join(lines)
+
+
 def _site_hooks(config: Config) -> list[str]:
     kinds = [kind for kind in SITE_HOOKS if config.site_hooks(kind)]
     lines = [f"{HOOK_KEYWORD}_HOOK_{kind} = {LIBEXEC}/{site_hook_name(kind)}\n" for kind in kinds]
@@ -110,10 +121,32 @@ JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNet
 JOB_TRANSFORM_DockerNet = SET {attributes.ACCESS_POINT_MARK} 1
 """,
         f"""\
-# HTCondor holds a job that it cannot execute, but not from behind a job wrapper. This does it instead.
+# Holds a job that has used its quota, or whose program the job wrapper could not execute.
 SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNet
 SYSTEM_PERIODIC_HOLD_DockerNet = isString({reason}) && DockerNetRun =?= NumShadowStarts && JobStatus == 2
 SYSTEM_PERIODIC_HOLD_DockerNet_REASON = {reason}
+""",
+        """\
+# A job with such a request would match nowhere, and wait forever.
+SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNetRate
+SYSTEM_PERIODIC_HOLD_DockerNetRate = JobStatus == 1 && (isError(RequestBandwidth < 0) || RequestBandwidth < 0)
+SYSTEM_PERIODIC_HOLD_DockerNetRate_REASON = "RequestBandwidth is not a number of Mb/s; mend it with condor_qedit"
+
+# One with a fraction would match, be refused by the startd, and keep its owner's other jobs from that node.
+JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNetRate
+JOB_TRANSFORM_DockerNetRate @=end
+  REQUIREMENTS isReal(RequestBandwidth)
+  SET RequestBandwidth ceiling($(MY.RequestBandwidth))
+@end
+""",
+        """\
+# A node without the plugin would ignore these requests.
+JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNetRequests
+JOB_TRANSFORM_DockerNetRequests @=end
+  REQUIREMENTS JobUniverse == 5 && \\
+    (InboundConnectivity =?= true || OutboundConnectivity =?= false || RequestedVLAN =!= undefined)
+  SET Requirements ($(MY.Requirements)) && TARGET.DockerNetHealthy
+@end
 """,
     ]
     return _dropin("the access point's part.", sections)

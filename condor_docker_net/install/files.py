@@ -37,6 +37,7 @@ class Host:
     htcondor_bin: str
     has_systemd: bool
     has_firewalld: bool
+    resources: dict[str, str]  # HTCondor's machine resources
 
 
 def access_point(host: Host) -> list[File]:
@@ -50,7 +51,7 @@ def execute_point(host: Host) -> list[File]:
         files += units(host.program)
     if host.has_firewalld:
         files.append(File(FIREWALLD_ZONE, _ZONE))
-    text = dropins.execute_point(host.config, None if host.has_systemd else host.program)
+    text = dropins.execute_point(host.config, None if host.has_systemd else host.program, host.resources)
     return [*files, File(host.config_directory / dropins.EP_NAME, text)]
 
 
@@ -72,7 +73,7 @@ def hooks(host: Host) -> list[File]:
     environment = f"PATH={host.htcondor_bin}:/usr/sbin:/usr/bin:/sbin:/bin\n"
     if root := os.environ.get("CONDOR_CONFIG"):
         environment += f"CONDOR_CONFIG={root}\n"
-    names = "".join(f"{name}\n" for name in attributes.PER_RUN_NAMES)
+    names = "".join(f"{name}\n" for name in attributes.PER_RUN_NAMES if "*" not in name)
     return [
         *files,
         File(paths.LIBEXEC / "htcondor.env", environment),

@@ -6,14 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..condor import config
+from ..condor import config, knobs
 from ..condor.config import Config
 from ..errors import Error
+from ..network import uplink
 from ..system import PATH
 from .files import FIREWALLD_ZONE, Host
 
 _USUAL_DIRECTORY = Path("/etc/condor/config.d")
 _NOBODY = 65534
+ASSUMED_MEGABITS = 1000  # of an uplink that does not tell its speed
 
 
 def inspect(*, need_htcondor: bool) -> Host:
@@ -29,7 +31,15 @@ def inspect(*, need_htcondor: bool) -> Host:
         htcondor_bin=os.path.dirname(shutil.which("condor_config_val", path=PATH) or "/usr/bin/"),
         has_systemd=Path("/run/systemd/system").is_dir(),
         has_firewalld=FIREWALLD_ZONE.parent.is_dir(),
+        resources=_resources(configuration),
     )
+
+
+def _resources(configuration: Config) -> dict[str, str]:
+    megabits = knobs.read(configuration.site)[0].node_bandwidth
+    if megabits is None:
+        megabits = uplink.survey().speed or ASSUMED_MEGABITS
+    return {"Bandwidth": str(int(megabits))}
 
 
 def roles(configuration: Config) -> set[str]:

@@ -5,8 +5,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from .. import __version__, paths
 from ..condor import conflicts, knobs
+from ..condor.config import Config
 from ..errors import Error
 from ..hooks import client
 from ..system import replace_file, run_program
@@ -54,16 +57,18 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
         if not file.is_code:
             yield f"wrote {file.path}"
     if "ep" in roles:
-        _verify(this, before)
+        after = _verify(this, before)
         if any(file.is_code for file in changed):
             # Users cannot write the bytecode, and would compile the hooks anew for every job.
             run_program(this.python, "-Im", "compileall", "-qf", str(paths.LIBEXEC / "hooks"))
             yield f"installed the hooks in {paths.LIBEXEC}"
         yield from _start_daemon(this, changed)
     yield _reconfigure()
+    if "ep" in roles and _resources(this.config) != _resources(after):
+        yield from _restart_startd()
 
 
-def _verify(this: Host, before: dict[Path, bytes | None]) -> None:
+def _verify(this: Host, before: dict[Path, bytes | None]) -> Config:
     """Half of our settings would be worse than none: if a later file undoes some, take the drop-in back."""
     after = host.inspect(need_htcondor=True).config
     if undone := conflicts.find(after, knobs.read(after.site)[0]):
@@ -72,6 +77,25 @@ def _verify(this: Host, before: dict[Path, bytes | None]) -> None:
             old = before[dropin]
             dropin.unlink() if old is None else replace_file(dropin, old, 0o644)
         raise Error("\n".join(undone))
+    return after
+
+
+def _resources(config: Config) -> dict[str, str]:
+    return {name: value for name, value in config.effective.items() if name.startswith("MACHINE_RESOURCE_")}
+
+
+def _restart_startd() -> Iterator[str]:
+    """It reads its resources only as it starts. With jobs running that would drain the node: the admin's choice."""
+    command = ("condor_restart", "-peaceful", "-startd")
+    running = {process.info["name"] for process in psutil.process_iter(["name"])}
+    if "condor_startd" not in running:
+        return
+    if "condor_starter" not in running:
+        with contextlib.suppress(Error):
+            run_program(*command)
+            yield "restarted the idle startd, so that it offers its new resources"
+            return
+    yield f"the startd offers its new resources after its next start; `{' '.join(command)}` waits for running jobs"
 
 
 def _start_daemon(this: Host, changed: list[File]) -> Iterator[str]:

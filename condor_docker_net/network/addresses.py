@@ -4,6 +4,7 @@ from collections.abc import Container
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
 
 from ..errors import Error
+from ..values import AddressPool
 
 
 def capacity(subnet: IPv4Network) -> int:
@@ -16,12 +17,28 @@ def exhausted(subnet: IPv4Network) -> str:
 
 
 def next_free(subnet: IPv4Network, taken: Container[str], last: str | None) -> str:
-    """Go round the subnet, so that packets still on their way to an ended job do not reach the next one."""
-    start = int(IPv4Address(last)) - int(subnet[0]) if last and IPv4Address(last) in subnet else 0
-    for step in range(capacity(subnet)):
-        if (address := str(subnet[1 + (start + step) % capacity(subnet)])) not in taken:
-            return address
+    if address := _next_in(range(int(subnet[1]), int(subnet[-1])), taken, last):
+        return address
     raise Error(exhausted(subnet))
+
+
+def next_in_pool(pool: AddressPool, taken: Container[str], last: str | None) -> str:
+    if address := _next_in(range(int(IPv4Address(pool.first)), int(IPv4Address(pool.last)) + 1), taken, last):
+        return address
+    raise Error(f"DOCKER_NET_BRIDGE_ADDRESSES has no free address from {pool.first} to {pool.last}")
+
+
+def _next_in(numbers: range, taken: Container[str], last: str | None) -> str | None:
+    """Go round, so that packets still on their way to an ended job do not reach the next one."""
+    after = int(IPv4Address(last)) if last else -1
+    start = after - numbers.start + 1 if after in numbers else 0
+    candidates = (str(IPv4Address(numbers[(start + step) % len(numbers)])) for step in range(len(numbers)))
+    return next((address for address in candidates if address not in taken), None)
+
+
+def mac(run_id: str, address: str) -> str:
+    """A locally administered one. That of a fixed address stays with it, so no neighbour's cache goes stale."""
+    return (b"\x02\x63" + IPv4Address(address).packed if address else b"\x06" + bytes.fromhex(run_id)).hex(":")
 
 
 def ipv6_twin(address: str, subnet6: IPv6Network) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from ..errors import Error
 from .docker_arguments import RUN_OPTION
-from .links import GATEWAY, GATEWAY6, JOB_MAC, Link
+from .links import GATEWAY6, Link
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +34,21 @@ def answer(method: str, request: dict[str, Any], endpoints: Endpoints) -> dict[s
             return {"Scope": "local", "ConnectivityScope": "local"}
         case "CreateEndpoint":
             link = endpoints.create(str((request["Options"] or {}).get(RUN_OPTION)), request["EndpointID"])
-            interface = {"Address": f"{link.address}/32"}
+            interface = {"Address": f"{link.address}/{link.prefix}"}
             if link.address6:
                 interface["AddressIPv6"] = f"{link.address6}/128"
             if not (request.get("Interface") or {}).get("MacAddress"):
-                interface["MacAddress"] = JOB_MAC
+                interface["MacAddress"] = link.mac
             return {"Interface": interface}
         case "Join":
             link = endpoints.join(request["EndpointID"], request["SandboxKey"])
+            route = {"Destination": f"{link.gateway}/32", "RouteType": _CONNECTED_ROUTE}
             return {
                 "InterfaceName": {"SrcName": link.peer, "DstPrefix": "eth"},
-                "Gateway": GATEWAY,
+                "Gateway": link.gateway or "",
+                "DisableGatewayService": True,  # or a container without a gateway would get a second link
                 "GatewayIPv6": GATEWAY6 if link.address6 else "",
-                "StaticRoutes": [{"Destination": f"{GATEWAY}/32", "RouteType": _CONNECTED_ROUTE}],
+                "StaticRoutes": [route] if link.gateway else [],
             }
         case "Leave":
             endpoints.leave(request["EndpointID"])

@@ -20,6 +20,7 @@ class Plan:
     subnets: tuple[str, ...]
     closed: tuple[tuple[str, tuple[str, ...]], ...]  # by family: interfaces that must not route to each other
     published: tuple[tuple[int, str, int], ...]  # the node's TCP port, the job's address, the job's port
+    bridges: tuple[str, ...] = ()  # with br_netfilter, what these bridge looks as if they routed it
 
 
 def render(plan: Plan) -> str:
@@ -33,8 +34,9 @@ def render(plan: Plan) -> str:
         f"iifname {_JOBS} ct state invalid drop",
         *(f"{'ip6' if ':' in subnet else 'ip'} daddr {subnet} drop" for subnet in plan.subnets),
     ]
+    forward += [f"iifname {name} oifname {name} accept" for name in _quoted(plan.bridges)]
     for family, names in plan.closed:
-        if group := ", ".join(f'"{name}"' for name in names if re.fullmatch(r"[\w.@+-]+", name, re.ASCII)):
+        if group := ", ".join(_quoted(names)):
             forward.append(f"meta nfproto {family} iifname {{ {group} }} oifname {{ {group} }} drop")
     elements = ", ".join(f"{port:d} : {address} . {inner:d}" for port, address, inner in plan.published)
     publish = "ip daddr != 127.0.0.0/8 fib daddr type local dnat ip to tcp dport map @published"
@@ -55,6 +57,10 @@ def render(plan: Plan) -> str:
             "}\n",
         ]
     )
+
+
+def _quoted(interfaces: Iterable[str]) -> list[str]:
+    return [f'"{name}"' for name in interfaces if re.fullmatch(r"[\w.@+-]+", name, re.ASCII)]
 
 
 def _chain(name: str, kind: str, hook: str, priority: int, rules: Iterable[str]) -> str:

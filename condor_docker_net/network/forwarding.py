@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..paths import CLOSED_INTERFACES
 from ..system import replace_file
-from .links import is_job_link
+from .links import run_id_of
 
 _SYSCTL = Path("/proc/sys/net")
 _NOT_UPLINKS = ("docker", "br-")
@@ -19,7 +19,7 @@ def ensure(family: str) -> list[str]:
     closed: dict[str, list[str]] = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
     conf = _SYSCTL / family / "conf"
     if (conf / "all/forwarding").read_text().strip() == "0":
-        interfaces = [path for path in conf.iterdir() if not is_job_link(path.name)]
+        interfaces = [path for path in conf.iterdir() if not run_id_of(path.name)]
         closed[family] = sorted(
             path.name
             for path in interfaces

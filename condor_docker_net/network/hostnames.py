@@ -14,17 +14,18 @@ def _read(path: str) -> str:
         return ""
 
 
-def private_hosts(link: Link, full_name: str) -> bytes:
+def private_hosts(link: Link | None, full_name: str) -> bytes:
     """The node's /etc/hosts, with its own name at the job's address: the job can bind no other."""
     name = socket.gethostname()
     return rewrite_hosts(_read("/etc/hosts"), [full_name or name, name], link).encode(errors="surrogateescape")
 
 
-def rewrite_hosts(text: str, host_names: list[str], link: Link) -> str:
+def rewrite_hosts(text: str, host_names: list[str], link: Link | None) -> str:
     own = dict.fromkeys(form for name in host_names for form in (name, name.partition(".")[0]))
     names = [name for name in own if name != "localhost"]
     taken = {name.lower() for name in names}
-    lines = [f"{address} {' '.join(names)}" for address in (link.address, link.address6) if address and names]
+    addresses = (link.address, link.address6) if link else ("127.0.0.1",)
+    lines = [f"{address} {' '.join(names)}" for address in addresses if address and names]
     for line in text.splitlines():
         address, *aliases = line.partition("#")[0].split() or [""]
         if kept := [alias for alias in aliases if alias.lower() not in taken]:

@@ -12,23 +12,25 @@ from ..system import PATH, run_program
 from .links import PREFIX
 
 _RULES = tuple(f"{direction} {PREFIX}+ -j ACCEPT" for direction in ("-i", "-o"))
+# With br_netfilter, which Docker loads, a bridge's traffic passes FORWARD too.
+_BRIDGE_RULES = tuple(f"-m physdev --physdev-{end} {PREFIX}+ --physdev-is-bridged -j ACCEPT" for end in ("in", "out"))
 _CATCH_ALL = re.compile(r"-A FORWARD (-m comment --comment .* )?-j (DROP|REJECT)\b")
 
 
-def missing(listing: str) -> list[list[str]]:
+def missing(listing: str, bridged: bool = False) -> list[list[str]]:
     """The commands that `iptables -S FORWARD` shows to be needed."""
     rules = [line for line in listing.splitlines() if line.startswith("-A ")]
     end = next((number for number, rule in enumerate(rules) if _CATCH_ALL.match(rule)), len(rules))
-    absent = [rule for rule in _RULES if f"-A FORWARD {rule}" not in rules[:end]]
+    absent = [rule for rule in _RULES + _BRIDGE_RULES * bridged if f"-A FORWARD {rule}" not in rules[:end]]
     return [["-I", "FORWARD", str(end + 1), *rule.split()] for rule in absent]
 
 
-def ensure(program: str) -> None:
+def ensure(program: str, bridged: bool) -> None:
     if not shutil.which(program, path=PATH):
         return
     try:
         listing = run_program(program, "-w", "-S", "FORWARD")
     except Error:
         return  # no filter table, or one that is not iptables' to manage; `doctor` looks at those
-    for command in missing(listing):
+    for command in missing(listing, bridged):
         run_program(program, "-w", *command)

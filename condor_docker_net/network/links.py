@@ -1,4 +1,4 @@
-"""A job's routed veth. We count at the host's end, which the job cannot take with it."""
+"""A job's veth, routed or bridged. We count at the host's end, which the job cannot take with it."""
 
 import contextlib
 import errno
@@ -17,11 +17,13 @@ from . import namespaces
 
 PREFIX = "cdnet"
 PEER_PREFIX = "cdnin"
+IFB_PREFIX = "cdnup"
 GATEWAY = "169.254.1.1"
 GATEWAY6 = "fe80::1"
 _HOST_MAC = "02:63:64:6e:00:01"
 JOB_MAC = "02:63:64:6e:00:02"  # each link is a network of its own, so all can use the same two
-_JOB_NAME = "eth0"
+_PORT_MAC = "fe:ff:ff:ff:ff:ff"  # a bridge without an address of its own takes its lowest port's
+JOB_NAME = "eth0"
 _LOOPBACK_INDEX = 1
 
 RT_SCOPE_LINK = 253
@@ -46,9 +48,19 @@ _SYSCTL = Path("/proc/sys/net")
 @dataclass(frozen=True)
 class Link:
     name: str
-    address: str
+    address: str  # empty until DHCP has given one
     address6: str | None
     mtu: int
+    mac: str = JOB_MAC
+    prefix: int = 32
+    gateway: str | None = GATEWAY
+    bridge: str | None = None
+    on_ovs: bool = False
+    vlan: int | None = None
+
+    @property
+    def ifb(self) -> str:
+        return self.name.replace(PREFIX, IFB_PREFIX, 1)
 
     @property
     def peer(self) -> str:
@@ -56,8 +68,10 @@ class Link:
         return self.name.replace(PREFIX, PEER_PREFIX, 1)
 
 
-def is_job_link(name: str) -> bool:
-    return re.fullmatch(PREFIX + "[0-9a-f]{10}", name) is not None
+def run_id_of(name: str) -> str | None:
+    """The run that an interface of ours belongs to."""
+    match = re.fullmatch(f"(?:{PREFIX}|{IFB_PREFIX})([0-9a-f]{{10}})", name)
+    return match[1] if match else None
 
 
 def exists(name: str) -> bool:
@@ -65,7 +79,7 @@ def exists(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _netlink(operation: str) -> Iterator[Any]:
+def netlink_to(operation: str) -> Iterator[Any]:
     try:
         with IPRoute(groups=0) as netlink:
             yield netlink
@@ -74,15 +88,18 @@ def _netlink(operation: str) -> Iterator[Any]:
 
 
 def create(link: Link, alias: str, namespace: Path | None) -> None:
-    """Make the pair and set up the host's end; with a namespace, put the job's end there, ready for use."""
-    with _netlink(f"make the interface {link.name}") as netlink, contextlib.ExitStack() as stack:
-        peer: dict[str, object] = {"ifname": link.peer, "address": JOB_MAC, "mtu": link.mtu}
+    """Make the pair and set up the host's end. The job's end goes into the namespace, if there is one yet."""
+    with netlink_to(f"make the interface {link.name}") as netlink, contextlib.ExitStack() as stack:
+        peer: dict[str, object] = {"ifname": link.peer, "address": link.mac, "mtu": link.mtu}
         if namespace:
-            peer |= {"ifname": _JOB_NAME, "net_ns_fd": stack.enter_context(namespaces.opened(namespace))}
-        netlink.link("add", ifname=link.name, kind="veth", address=_HOST_MAC, mtu=link.mtu, peer=peer)
+            peer |= {"ifname": JOB_NAME, "net_ns_fd": stack.enter_context(namespaces.opened(namespace))}
+        mac = _PORT_MAC if link.bridge else _HOST_MAC
+        netlink.link("add", ifname=link.name, kind="veth", address=mac, mtu=link.mtu, peer=peer)
         index = socket.if_nametoindex(link.name)
         _silence_ipv6(link.name, enabled=bool(link.address6))
         netlink.link("set", index=index, state="up", ifalias=alias)
+        if link.bridge:
+            return
         # ip address add 169.254.1.1 peer ADDRESS/32 scope link: the gateway and the route to the job in one.
         netlink.addr("add", index=index, local=GATEWAY, address=link.address, prefixlen=32, scope=RT_SCOPE_LINK)
         _add_neighbour(netlink, index, link.address, JOB_MAC)
@@ -90,24 +107,44 @@ def create(link: Link, alias: str, namespace: Path | None) -> None:
             netlink.addr("add", index=index, address=GATEWAY6, prefixlen=64, flags=IFA_F_NODAD)
             netlink.route("add", dst=f"{link.address6}/128", oif=index)
             _add_neighbour(netlink, index, link.address6, JOB_MAC)
-    if namespace:
-        _configure_inside(link, namespace)
 
 
-def _configure_inside(link: Link, namespace: Path) -> None:
+def ensure_ifb(link: Link) -> None:
+    with netlink_to(f"make the interface {link.ifb}") as netlink:
+        if not exists(link.ifb):
+            netlink.link("add", ifname=link.ifb, kind="ifb", mtu=link.mtu, txqlen=1000)
+        _silence_ipv6(link.ifb, enabled=False)
+        netlink.link("set", index=socket.if_nametoindex(link.ifb), state="up")
+
+
+def raise_job_end(link: Link, namespace: Path | None) -> str:
+    """Bring the job's end up as it is, for DHCP. Returns its name."""
+    name = JOB_NAME if namespace else link.peer
+    with namespaces.inside(namespace), netlink_to(f"bring up the job's end of {link.name}") as netlink:
+        _silence_ipv6(name, enabled=False)
+        netlink.link("set", index=socket.if_nametoindex(name), state="up")
+    return name
+
+
+def configure_inside(link: Link | None, namespace: Path) -> None:
+    """Make a namespace ready for its job. Without a link it gets loopback alone."""
     sysctls = {name: (_SYSCTL / name).read_text() for name in _INHERITED_SYSCTLS if (_SYSCTL / name).exists()}
-    with namespaces.inside(namespace), _netlink(f"set up the job's end of {link.name}") as netlink:
+    with namespaces.inside(namespace), netlink_to("set up the job's namespace") as netlink:
         for name, value in sysctls.items():
             with contextlib.suppress(OSError):
                 (_SYSCTL / name).write_text(value)
-        index = socket.if_nametoindex(_JOB_NAME)
-        _silence_ipv6(_JOB_NAME, enabled=bool(link.address6))
         netlink.link("set", index=_LOOPBACK_INDEX, state="up")
+        if not link:
+            return
+        index = socket.if_nametoindex(JOB_NAME)
+        _silence_ipv6(JOB_NAME, enabled=bool(link.address6))
         netlink.link("set", index=index, state="up")
-        netlink.addr("add", index=index, address=link.address, prefixlen=32)
-        netlink.route("add", dst=f"{GATEWAY}/32", oif=index, scope=RT_SCOPE_LINK)
-        netlink.route("add", dst="0.0.0.0/0", gateway=GATEWAY, oif=index)
-        _add_neighbour(netlink, index, GATEWAY, _HOST_MAC)
+        netlink.addr("add", index=index, address=link.address, prefixlen=link.prefix)
+        if link.gateway:
+            netlink.route("add", dst=f"{link.gateway}/32", oif=index, scope=RT_SCOPE_LINK)
+            netlink.route("add", dst="0.0.0.0/0", gateway=link.gateway, oif=index)
+        if not link.bridge:
+            _add_neighbour(netlink, index, GATEWAY, _HOST_MAC)
         if link.address6:
             netlink.addr("add", index=index, address=link.address6, prefixlen=128, flags=IFA_F_NODAD)
             netlink.route("add", dst="::/0", family=socket.AF_INET6, gateway=GATEWAY6, oif=index)
@@ -136,11 +173,12 @@ def cut(name: str) -> None:
 
 def delete(name: str) -> None:
     """Safe to repeat."""
-    _change(name, "del")
+    if exists(name):
+        _change(name, "del")
 
 
 def _change(name: str, command: str, **changes: str) -> None:
-    with _netlink(f"change the interface {name}") as netlink:
+    with netlink_to(f"change the interface {name}") as netlink:
         try:
             netlink.link(command, index=socket.if_nametoindex(name), **changes)
         except NetlinkError as error:

@@ -52,8 +52,11 @@ def _returning() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def inside(path: Path) -> Iterator[None]:
+def inside(path: Path | None) -> Iterator[None]:
     """Sockets that this thread opens meanwhile belong to the namespace for good. Never await in here."""
+    if not path:
+        yield
+        return
     with opened(path) as target, _returning():
         namespace.setns(target, CLONE_NEWNET)
         yield

@@ -25,7 +25,7 @@ def _socket(host: str, kind: socket.SocketKind) -> socket.socket:
 
 
 def listen(address: Address, kind: socket.SocketKind, namespace: Path | None) -> socket.socket:
-    with namespaces.inside(namespace) if namespace else contextlib.nullcontext():
+    with namespaces.inside(namespace):
         listener = _socket(address[0], kind)
     try:
         listener.setsockopt(socket.SOL_IP, IP_FREEBIND, 1)  # Docker may not have brought loopback up yet

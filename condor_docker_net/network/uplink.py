@@ -4,10 +4,11 @@ import socket
 import sys
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from .links import PEER_PREFIX, PREFIX, is_job_link
+from .links import IFB_PREFIX, PEER_PREFIX, PREFIX, run_id_of
 
 RTMGRP_LINK, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_ROUTE = 0x1, 0x40, 0x400
 RTM_NEWLINK, RTM_DELLINK = 16, 17
@@ -23,6 +24,7 @@ class Uplink:
     address: str | None = None
     has_ipv6: bool = False
     routes: tuple[tuple[IPv4Network | IPv6Network, str], ...] = ()  # all but default routes and our own
+    speed: int | None = None  # Mb/s
 
     def clashes(self, subnet: IPv4Network, subnet6: IPv6Network) -> list[str]:
         return [
@@ -42,7 +44,7 @@ def survey() -> Uplink:
             for route in netlink.route("dump", family=family):
                 index = route.get("oif") or next((hop["oif"] for hop in route.get("multipath") or ()), None)
                 name = names.get(index or 0, "")
-                if route["type"] != RTN_UNICAST or not name or is_job_link(name):
+                if route["type"] != RTN_UNICAST or not name or run_id_of(name):
                     continue
                 if route["dst_len"] > 1:  # VPNs override the default route with two /1
                     routes.append((ip_network((route.get("dst"), route["dst_len"]), strict=False), name))
@@ -57,7 +59,17 @@ def survey() -> Uplink:
         addresses = netlink.addr("dump", index=index, family=family)
         usable = [entry.get("address") for entry in addresses if entry["scope"] == RT_SCOPE_UNIVERSE]
     has_ipv6 = any(entry[0] == socket.AF_INET6 for entry in defaults)
-    return Uplink(limit or link.get("mtu"), next(iter(usable), None), has_ipv6, tuple(routes))
+    return Uplink(
+        limit or link.get("mtu"), next(iter(usable), None), has_ipv6, tuple(routes), _speed(names[index or 0])
+    )
+
+
+def _speed(interface: str) -> int | None:
+    try:
+        speed = int(Path("/sys/class/net", interface, "speed").read_text())
+    except (OSError, ValueError):
+        return None
+    return speed if speed > 0 else None  # virtual cards say -1
 
 
 def change_notices() -> socket.socket:
@@ -71,7 +83,7 @@ def concerns_node(notice: bytes) -> bool:
     """False for the many notices that our own links cause. Parsing them all would cost more than the links."""
     kind = int.from_bytes(notice[4:6], sys.byteorder)
     if kind in (RTM_NEWLINK, RTM_DELLINK):
-        return PREFIX.encode() not in notice and PEER_PREFIX.encode() not in notice
+        return not any(prefix.encode() in notice for prefix in (PREFIX, PEER_PREFIX, IFB_PREFIX))
     # struct rtmsg follows the header: family, dst_len, src_len, tos, table. Our routes are to single hosts.
     family, length, table = notice[16], notice[17], notice[20]
     is_ours = length == 32 if family == socket.AF_INET else length == 128 or b"\xfe\x80" + bytes(14) in notice

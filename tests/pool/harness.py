@@ -43,6 +43,9 @@ def put(count, host="192.0.2.2", port=PORT):
     )
 
 
+WHO = "echo who | busybox nc 192.0.2.2 5001\n"
+
+
 def write_direct(mebibytes, path="direct.bin"):
     return f"busybox dd if=/dev/zero of={path} bs=1M count={mebibytes} oflag=direct 2>/dev/null; rm {path}\n"
 

@@ -3,7 +3,6 @@
 import pytest
 from harness import MB, PAUSE, MiB, assert_carried, both_universes, get, put, python, write_direct
 
-WHO = "echo who | busybox nc 192.0.2.2 5001\n"
 LOOPBACK = (
     f"busybox nc -l -p 7001 -e busybox head -c {20 * MB} /dev/zero &\n"
     "until busybox nc 127.0.0.1 7001 </dev/null >/dev/null; do sleep 0.1; done\n"
@@ -28,13 +27,6 @@ def test_host_mode_counts_at_the_sockets_and_leaves_loopback_out(pool, universe)
     assert_carried(ad["NetworkIn"], 20 * MB)
     assert_carried(ad["NetworkOut"], 5 * MB)
     assert 10 * MiB <= ad["BlkioWriteBytes"] <= 11 * MiB
-
-
-def test_a_bad_request_holds_only_that_job(pool):
-    with pool.configured(BY_REQUEST):
-        bad, good = pool.submit("true", my_WantMode='"x\\"; y"'), pool.submit("true")
-        assert "TARGET.WantMode" in bad.held()["HoldReason"]
-        assert good.succeeded()["NetworkMode"] == "nat"
 
 
 def test_dockers_network_types_are_honoured_and_counted(pool):

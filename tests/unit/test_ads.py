@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from condor_docker_net.cli import table
-from condor_docker_net.condor import ads, attributes, knobs, postcmd
+from condor_docker_net.condor import ads, attributes, postcmd
 from condor_docker_net.errors import BadRequest
 from condor_docker_net.hooks.site_hook import split_arguments
 from condor_docker_net.values import Job, Record, Usage
@@ -46,19 +46,6 @@ def test_a_users_commands_are_cleared_unless_the_site_allows_them():
     text, gaps = postcmd.changes(ad, allowed=True)
     assert "undefined" not in text and len(gaps) == 2
     assert split_arguments(ads.parse(text.encode())["PostArguments"].encode())[-3:] == [b"b c", b"x", b"y'"]
-
-
-@pytest.mark.parametrize(
-    ("policy", "ad", "mode"),
-    [
-        (knobs.Settings().mode, b"JobUniverse = 11", "host"),
-        (knobs.Settings().mode, b"JobUniverse = 5", "nat"),
-        ('MY.Cpus > 2 && Big ? "HOST" : "nat"', b"Big = true", "host"),
-        ("TARGET.Absent", b"JobUniverse = 11", "host"),
-    ],
-)
-def test_the_policy_sees_both_ads(policy, ad, mode):
-    assert ads.choose_mode(policy, SLOT, ads.parse(ad)) == mode
 
 
 def test_too_many_services_are_the_jobs_own_fault():

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from condor_docker_net.condor import knobs
+from condor_docker_net.values import AddressPool, Rule
 
 
 @pytest.mark.parametrize(
@@ -12,7 +13,22 @@ from condor_docker_net.condor import knobs
     [
         ("subnet", ["10.9.0.0/24", " 10.9.0.7 / 24\r", '"10.9.0.0/255.255.255.0"'], ip_network("10.9.0.0/24")),
         ("subnet6", ["FD00:1::/64", "fd00:0001::5/64"], ip_network("fd00:1::/64")),
-        ("mode", ["host", "HOST", '"Host"', "'host' "], '"host"'),
+        ("mode", ["host", "HOST", '"Host"', "'host' "], "host"),
+        ("bandwidth", ["1000", "1,000", "1G", "1 gb/s", "1000 Mb/s", "1000mbps", "1 GBIT/S\r", "1e9 bit/s"], 1000),
+        ("bandwidth", ["off", "0", "Unlimited"], 0),
+        ("quota", ["1500000000", "1.5G", "1.5 gb", "1,500 MB", '"1.5e9 bytes"'], 1_500_000_000),
+        ("quota", ["2 GiB", "2gi"], 2 << 30),
+        ("bridge", ["br-ex", '"br-ex"'], "br-ex"),
+        (
+            "bridge_addresses",
+            ["10.1.0.5-10.1.0.9/24 via 10.1.0.1", "10.1.0.5 - 10.1.0.9 / 255.255.255.0, Gateway 10.1.0.1"],
+            AddressPool("10.1.0.5", "10.1.0.9", 24, "10.1.0.1"),
+        ),
+        (
+            "egress",
+            ["allow 10.0.0.0/8 tcp 80, 443; deny any", "ALLOW to 10.1.2.3/8 TCP ports 80 443,\r\nDeny all;"],
+            (Rule(True, ("10.0.0.0/8",), ("tcp",), ((80, 80), (443, 443))), Rule(False, ("0.0.0.0/0", "::/0"))),
+        ),
         ("ipv6", ["True", "yes", "ON", "1"], True),
         ("ipv6", ["Auto", ""], None),
         ("mtu", ["9000", "9,000", '"9000"'], 9000),
@@ -25,7 +41,8 @@ from condor_docker_net.condor import knobs
 def test_knobs_as_people_type_them_are_the_same_as_clean(field, spellings, value):
     for text in spellings:
         settings, errors = knobs.read({f"DOCKER_NET_{field.upper()}": text})
-        assert (getattr(settings, field), errors) == (value, []), text
+        read = getattr(settings, field)
+        assert (getattr(read, "constant", read), errors) == (value, []), text
 
 
 @pytest.mark.parametrize(
@@ -38,6 +55,20 @@ def test_knobs_as_people_type_them_are_the_same_as_clean(field, spellings, value
         ("SUBNET6", "fd00::/112"),
         ("MODE", "bridged"),
         ("MODE", "ifThenElse(a,"),
+        ("MODE", 'strcat("n", "ot")'),
+        ("BANDWIDTH", "100 MB/s"),
+        ("BANDWIDTH", "-5"),
+        ("BANDWIDTH", "fast"),
+        ("QUOTA", "10 apples"),
+        ("VLAN", "4095"),
+        ("BRIDGE_ADDRESSES", "10.1.0.5-10.2.0.9/24"),
+        ("BRIDGE_ADDRESSES", "10.1.0.1-10.1.0.9/24 via 10.1.0.1"),
+        ("EGRESS", "deny 10.0.0/8"),
+        ("EGRESS", "deny fe80::1%x};flush"),
+        ("EGRESS", "block any"),
+        ("EGRESS", "deny"),
+        ("CLASSES", "site, outside"),
+        ("CLASS_SITE", "10.0.0.0/33"),
         ("MTU", "1G"),
         ("MTU", "100"),
         ("LOOPBACK_PORTS", "http"),

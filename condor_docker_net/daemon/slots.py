@@ -1,0 +1,36 @@
+"""What the cron job shows in the machine ads, as lines of ClassAd text."""
+
+from collections.abc import Mapping
+
+from ..condor import ads, attributes, policy
+from .node import Node
+from .run import Run
+
+
+def _lines(values: Mapping[str, attributes.Value]) -> str:
+    return "".join(f"{name} = {ads.expression(value)}\n" for name, value in values.items())
+
+
+def _sampled(node: Node) -> list[Run]:
+    return [run for run in node.by_starter.values() if run.ended is None and run.sampled]
+
+
+def of_node(node: Node) -> tuple[str, str]:
+    """What matchmaking depends on, and the sums."""
+    rates = [run.rates for run in _sampled(node) if run.rates]
+    sums = [sum(rate[direction] for rate in rates) for direction in (0, 1)]
+    totals = {"Total" + name: value for name, value in zip(attributes.RATES, (*sums, sum(sums)), strict=True)}
+    return policy.for_machine_ad(node.settings, node.bridge_works), _lines(totals)
+
+
+def of_jobs(node: Node) -> dict[str, str]:
+    """By slot. The startd keeps an attribute until it is overwritten, so a slot whose job has gone gets blanks."""
+    shown = dict.fromkeys(node.used_slots, _lines(dict.fromkeys(entry.name for entry in attributes.SLOT)))
+    for run in _sampled(node):
+        node.used_slots.add(run.job.slot)
+        if not run.slot_ad or run.slot_ad[0] != run.sampled:
+            values = attributes.of_run(run.record()) | attributes.of_sample(run.rates, run.sampled)
+            values["DockerNetJob"] = str(run.job)
+            run.slot_ad = run.sampled, _lines({entry.name: values[entry.name] for entry in attributes.SLOT})
+        shown[run.job.slot] = run.slot_ad[1]
+    return shown

@@ -1,0 +1,67 @@
+"""Making a job's link a port of the site's Linux or Open vSwitch bridge."""
+
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Error
+from ..system import run_program
+from .links import Link, netlink_to
+
+BRIDGE_VLAN_INFO_PVID, BRIDGE_VLAN_INFO_UNTAGGED = 0x2, 0x4
+_OVS = ("ovs-vsctl", "--timeout=20")
+
+
+@dataclass(frozen=True)
+class Bridge:
+    is_ovs: bool
+    mtu: int
+    default_vlan: int
+
+
+def among(interfaces: Iterable[str]) -> tuple[str, ...]:
+    """Those that are Linux bridges."""
+    return tuple(sorted({name for name in interfaces if Path("/sys/class/net", name, "bridge").exists()}))
+
+
+def inspect(name: str, vlan: int | None) -> Bridge:
+    """Raises an Error if a job could not be put there."""
+    try:
+        index = socket.if_nametoindex(name)
+    except OSError:
+        raise Error(f"DOCKER_NET_BRIDGE names {name}, but there is no such interface; make the bridge") from None
+    with netlink_to(f"look at the bridge {name}") as netlink:
+        (link,) = netlink.link("get", index=index)
+    kind = link.get(("linkinfo", "kind"))
+    if kind not in ("bridge", "openvswitch"):
+        raise Error(f"DOCKER_NET_BRIDGE names {name}, which is not a Linux or Open vSwitch bridge")
+    if kind == "openvswitch":
+        return Bridge(True, link.get("mtu"), 0)
+    if vlan and not link.get(("linkinfo", "data", "br_vlan_filtering")):
+        raise Error(f"the bridge {name} would ignore VLAN {vlan}; turn its vlan_filtering on")
+    return Bridge(False, link.get("mtu"), link.get(("linkinfo", "data", "br_vlan_default_pvid")) or 0)
+
+
+def attach(link: Link) -> None:
+    assert link.bridge
+    bridge = inspect(link.bridge, link.vlan)
+    if bridge.is_ovs:
+        # Open vSwitch forgets a transient port at the next boot.
+        settings = ["other_config:transient=true", *([f"tag={link.vlan}"] if link.vlan else [])]
+        run_program(*_OVS, "--if-exists", "del-port", link.name, "--", "add-port", link.bridge, link.name, *settings)
+        return
+    with netlink_to(f"put {link.name} on the bridge {link.bridge}") as netlink:
+        index = socket.if_nametoindex(link.name)
+        netlink.link("set", index=index, master=socket.if_nametoindex(link.bridge))
+        if link.vlan:  # bridge vlan add dev LINK vid N pvid untagged
+            if bridge.default_vlan:
+                netlink.vlan_filter("del", index=index, vlan_info={"vid": bridge.default_vlan})
+            flags = BRIDGE_VLAN_INFO_PVID | BRIDGE_VLAN_INFO_UNTAGGED
+            netlink.vlan_filter("add", index=index, vlan_info={"vid": link.vlan, "flags": flags})
+
+
+def detach(link: Link) -> None:
+    """Safe to repeat. A Linux bridge loses a port with its interface, but Open vSwitch's database does not."""
+    if link.on_ovs:
+        run_program(*_OVS, "--if-exists", "del-port", link.name)

@@ -1,0 +1,71 @@
+"""Reading the counters of a job's table over netlink. Running `nft` for each sample would cost a hundred times more."""
+
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+
+from ..values import OUTSIDE, Policy
+from . import filters
+from .firewall import NETLINK_NETFILTER
+
+NFNL_SUBSYS_NFTABLES = 10
+NFT_MSG_GETOBJ = 19
+NFPROTO_NETDEV = 5
+NLM_F_REQUEST, NLM_F_DUMP = 0x1, 0x300
+NLMSG_ERROR, NLMSG_DONE = 2, 3
+NFTA_OBJ_TABLE, NFTA_OBJ_NAME, NFTA_OBJ_DATA = 1, 2, 4
+NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS = 1, 2
+_NLA_TYPE_MASK = 0x3FFF
+_MESSAGE = struct.Struct("=IHHII")
+_ATTRIBUTE = struct.Struct("=HH")
+_NFGENMSG = bytes([NFPROTO_NETDEV, 0, 0, 0])
+_ETHERNET_HEADER = 14
+PACKETS = ".packets"
+
+
+def read(table: str, policy: Policy) -> dict[str, int]:
+    """By name each counter's bytes, as the interface counts them, and by name + PACKETS its packets.
+
+    Empty if there is no such table.
+    """
+    counts = {}
+    for fields in _objects(table):
+        name = fields[NFTA_OBJ_NAME].rstrip(b"\0").decode()
+        if name.startswith("n_"):
+            name, data = name[2:], dict(_records(fields[NFTA_OBJ_DATA], _ATTRIBUTE))
+            size, packets = (int.from_bytes(data[key], "big") for key in (NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS))
+            counts[name] = size + packets * _ETHERNET_HEADER * filters.lacks_header(name, policy)
+            counts[name + PACKETS] = packets
+    return counts
+
+
+def by_class(counts: Mapping[str, int], direction: str, policy: Policy, total: int) -> dict[str, int]:
+    """The interface's total, divided among the classes.
+
+    Normally the counters agree with the interface to the byte. They differ by what the shaper dropped behind them,
+    or what passed while the table was away; that is spread over the classes by their size.
+    """
+    seen = max(counts.get(direction, 0), sum(counts.get(f"{direction}_{name}", 0) for name in policy.classes), 1)
+    shares = {name: counts.get(f"{direction}_{name}", 0) * total // seen for name in policy.classes}
+    return shares | {OUTSIDE: total - sum(shares.values())} if shares else {}
+
+
+def _objects(table: str) -> Iterator[dict[int, bytes]]:
+    name = table.encode() + b"\0"
+    body = _NFGENMSG + _ATTRIBUTE.pack(_ATTRIBUTE.size + len(name), NFTA_OBJ_TABLE) + name + bytes(-len(name) % 4)
+    kind = NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETOBJ
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netlink:
+        netlink.send(_MESSAGE.pack(_MESSAGE.size + len(body), kind, NLM_F_REQUEST | NLM_F_DUMP, 0, 0) + body)
+        while True:
+            for kind, payload in _records(netlink.recv(1 << 16), _MESSAGE):
+                if kind in (NLMSG_DONE, NLMSG_ERROR):
+                    return
+                yield dict(_records(payload[len(_NFGENMSG) :], _ATTRIBUTE))
+
+
+def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """Messages and attributes both begin with their length and type."""
+    while data:
+        length, kind, *_ = header.unpack_from(data)
+        yield kind & _NLA_TYPE_MASK, data[header.size : length]
+        data = data[length + -length % 4 :]

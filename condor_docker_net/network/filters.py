@@ -1,0 +1,165 @@
+"""A job's own nftables table: egress rules, quota, traffic classes, and a bridged job's guards.
+
+Its chains hang on the job's interface, so no other job's packets meet them, and they work alike under NAT and
+on either kind of bridge. A job that needs none of this has no table.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from ipaddress import collapse_addresses, ip_network
+from itertools import pairwise
+
+from ..system import run_program
+from ..values import Policy, Rule
+from .links import Link
+
+_FAMILIES = {4: "ip", 6: "ip6"}
+_DHCP = "meta length < 1500 limit rate 10/second"  # so that it is no way round the policy
+
+# The counters. Bytes that are set aside crossed the link, but are not the job's traffic.
+DENIED = "denied"
+ASIDE_IN, ASIDE_OUT = "aside_in", "aside_out"
+OVER_IN, OVER_OUT = "over_in", "over_out"
+ALL_IN, ALL_OUT = "in", "out"  # and for each class, these with _NAME
+
+
+def is_needed(policy: Policy) -> bool:
+    return bool(policy.restrictions or policy.classes or policy.bridge)
+
+
+def needs_ifb(policy: Policy) -> bool:
+    """For a quota, because only there does a packet from the job have the header that NetworkOut counts."""
+    return bool(policy.bandwidth or policy.quota)
+
+
+def lacks_header(counter: str, policy: Policy) -> bool:
+    """Whether a counter sits where packets have lost their Ethernet header."""
+    return counter in (DENIED, ASIDE_OUT) or (counter.partition("_")[0] == ALL_OUT and not policy.quota)
+
+
+def apply(link: Link, policy: Policy, used: int) -> None:
+    """One atomic batch. Safe to repeat: counters and the quota go on, and `used` counts only for a new table."""
+    run_program("nft", "-f", "-", stdin=render(link, policy, used))
+
+
+def delete(name: str) -> None:
+    """Safe to repeat."""
+    run_program("nft", "-f", "-", stdin=f"table netdev {name}\ndelete table netdev {name}\n")
+
+
+def render(link: Link, policy: Policy, used: int) -> str:
+    counters = [DENIED, ASIDE_IN, ASIDE_OUT, OVER_IN, OVER_OUT, ALL_IN, ALL_OUT]
+    counters += [f"{direction}_{name}" for name in policy.classes for direction in (ALL_IN, ALL_OUT)]
+    sent = list(_counting(policy, ALL_OUT, "daddr", OVER_OUT))
+    from_job = [*_guards_from_job(link, policy), "jump egress_rules", *([] if policy.quota else sent)]
+    if needs_ifb(policy):
+        from_job.append(f'fwd to "{link.ifb}"')
+    to_job = [*_guards_to_job(link, policy), *_counting(policy, ALL_IN, "saddr", OVER_IN)]
+    parts = [
+        *(f"counter n_{name} {{ }}" for name in counters),
+        *([f"quota allowance {{ over {policy.quota} bytes used {used} bytes }}"] if policy.quota else []),
+        _chain("refuse", [_count(DENIED), "reject with tcp reset", "reject with icmpx admin-prohibited", "drop"]),
+        _chain("egress_rules", _egress(policy.egress)),
+        _chain("from_job", from_job, f'ingress device "{link.name}"'),
+        _chain("to_job", to_job, f'egress device "{link.name}"'),
+        *([_chain("sent", sent, f'egress device "{link.ifb}"')] if policy.quota else []),
+    ]
+    table = f"table netdev {link.name}"
+    return "\n".join([table, f"flush {table}", f"{table} {{", *parts, "}\n"])
+
+
+def _chain(name: str, rules: Iterable[str], hook: str = "") -> str:
+    head = [f"type filter hook {hook} priority 0; policy accept;"] if hook else []
+    return "\n  ".join([f"chain {name} {{", *head, *rules]) + "\n}"
+
+
+def _count(name: str) -> str:
+    return f'counter name "n_{name}"'  # the prefix keeps it from being one of nft's keywords
+
+
+def _guards_from_job(link: Link, policy: Policy) -> Iterator[str]:
+    """On a bridge nothing else keeps a job to its own addresses."""
+    if not link.bridge:
+        return
+    drop = f"{_count(ASIDE_OUT)} drop"
+    yield f"ether saddr != {link.mac} {drop}"
+    yield f"ether type != {{ ip, arp }} {drop}"
+    if not policy.pool:
+        yield f"udp sport 68 udp dport 67 {_DHCP} {_count(ASIDE_OUT)} accept"
+    if not link.address:
+        yield drop
+        return
+    yield f"udp sport 67 udp dport 68 {drop}"
+    yield f"arp saddr ether != {link.mac} {drop}"
+    yield f"arp saddr ip != {link.address} {drop}"
+    yield f"ip saddr != {link.address} {drop}"
+
+
+def _guards_to_job(link: Link, policy: Policy) -> Iterator[str]:
+    """A bridge floods its ports, and the job would be charged for its neighbours' broadcasts."""
+    if not link.bridge:
+        return
+    if not policy.pool:  # the client's hardware address is 36 bytes behind the start of the UDP header
+        ours = f"@th,288,48 0x{link.mac.replace(':', '')}"
+        yield f"udp sport 67 udp dport 68 {ours} {_DHCP} {_count(ASIDE_IN)} accept"
+    if not link.address:
+        yield "drop"
+        return
+    yield f"arp daddr ip != {link.address} drop"
+    yield f"ether type != arp ether daddr != {link.mac} drop"
+
+
+def _egress(rules: tuple[Rule, ...]) -> Iterator[str]:
+    """The rules are for what the job begins. Answers on a TCP connection to the job always pass."""
+    if not rules:
+        return
+    yield "meta protocol arp return"
+    yield "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } ip6 daddr { fe80::/64, ff02::/16 } return"
+    yield "ip6 daddr ff02::16 drop"  # multicast reports are the kernel's doing, not the job's
+    yield "tcp flags & (syn | ack) != syn return"
+    for rule in rules:
+        conditions = [f"meta l4proto {_set(rule.protocols)}"] if rule.protocols else []
+        conditions += [f"th dport {_set(f'{low}-{high}' for low, high in _merged(rule.ports))}"] if rule.ports else []
+        networks = [ip_network(text) for text in rule.networks]
+        for version, family in _FAMILIES.items():
+            if places := list(collapse_addresses(net for net in networks if net.version == version)):  # type: ignore[type-var]
+                verdict = "return" if rule.allow else "goto refuse"
+                yield " ".join([f"{family} daddr {_set(map(str, places))}", *conditions, verdict])
+
+
+def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for low, high in sorted(ranges):
+        if merged and low <= merged[-1][1]:
+            low, high = merged[-1][0], max(high, merged.pop()[1])
+        merged.append((low, high))
+    return merged
+
+
+def _counting(policy: Policy, direction: str, remote: str, over: str) -> Iterator[str]:
+    if policy.quota:
+        yield f'quota name "allowance" {_count(over)} drop'
+    if policy.classes:
+        yield _count(direction)
+    for version, family in _FAMILIES.items():
+        for name, ranges in class_ranges(policy.classes, version).items():
+            yield f"{family} {remote} {_set(f'{low}-{high}' for low, high in ranges)} {_count(f'{direction}_{name}')}"
+
+
+def class_ranges(classes: Mapping[str, Iterable[str]], version: int) -> dict[str, list[tuple[str, str]]]:
+    """Each address goes to the class with the narrowest network around it; of equals, to the first."""
+    named = [(ip_network(text), name) for name, networks in classes.items() for text in networks]
+    spans = [(int(net[0]), int(net[-1]) + 1, name, type(net[0])) for net, name in named if net.version == version]
+    spans.sort(key=lambda span: span[1] - span[0])
+    ranges: dict[str, list[tuple[str, str]]] = {}
+    for low, end in pairwise(sorted({edge for span in spans for edge in span[:2]})):
+        for first, beyond, name, address in spans:
+            if first <= low < beyond:
+                ranges.setdefault(name, []).append((str(address(low)), str(address(end - 1))))
+                break
+    return ranges
+
+
+def _set(elements: Iterable[str]) -> str:
+    """nft takes no range of one."""
+    ends = (element.partition("-") for element in elements)
+    return "{ " + ", ".join(low if low == high else low + dash + high for low, dash, high in ends) + " }"

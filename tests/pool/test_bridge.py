@@ -1,0 +1,129 @@
+"""Jobs as hosts on the site's network, which is 198.51.100.0/24 on a second wire to the far host."""
+
+import contextlib
+
+import pytest
+from harness import IDLE, MB, PAUSE, assert_carried, get, put, python
+
+FAR = "198.51.100.2"
+WHO = f"echo who | busybox nc {FAR} 5001\n"
+INBOUND = {"my_InboundConnectivity": "true"}
+BRIDGES = {
+    "linux": ("ip link add site type bridge {options}; ip link set wire master site", "ip link del site"),
+    "ovs": ("ovs-vsctl add-br site -- add-port site wire", "ovs-vsctl del-br site"),
+}
+NOISE = python("""
+import socket
+sender = socket.socket(type=socket.SOCK_DGRAM)
+sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+for n in range(200):
+    sender.sendto(bytes(1000), ("198.51.100.255", 9))
+    sender.sendto(b"who has", (f"198.51.100.{200 + n % 50}", 9))""")
+
+
+@contextlib.contextmanager
+def site_network(pool, kind="linux", vlan=None):
+    make, remove = BRIDGES[kind]
+    make = make.format(options="vlan_filtering 1" if vlan else "")
+    if vlan and kind == "linux":
+        make += f"; bridge vlan add dev wire vid {vlan}"
+    wire = "ip link add wire up type veth peer name wire netns far"
+    with pool.changed(f"{wire}; {make}; ip link set site up", f"{remove}; ip link del wire"):
+        far_end = f"wire.{vlan}" if vlan else "wire"
+        tagged = f"ip link add {far_end} up link wire type vlan id {vlan};" if vlan else ""
+        pool.sh(f"ip link set wire up; {tagged} ip address add {FAR}/24 dev {far_end}", far=True)
+        yield
+
+
+def test_bridged_jobs_have_their_own_addresses_and_pay_only_for_their_own_traffic(pool):
+    knobs = f"DOCKER_NET_BRIDGE = site\nDOCKER_NET_BRIDGE_ADDRESSES = 198.51.100.10-198.51.100.12/24 via {FAR}"
+    script = WHO + "busybox nc -l -p 8080 -e echo hello &\n" + PAUSE + get(5 * MB, FAR) + put(3 * MB, FAR)
+    with site_network(pool), pool.configured(knobs), pool.changed("iptables -P FORWARD DROP", ":"):
+        jobs = [pool.submit(script, **INBOUND), pool.submit(script, "docker", request_bandwidth=100, **INBOUND)]
+        idle = pool.submit("echo $DOCKER_NET_ADDRESS\n" + PAUSE, **INBOUND)
+        for job in (*jobs, idle):
+            job.scratch()
+        waiting = pool.submit("true", **INBOUND)
+        pool.wait("the cause", lambda: "no free address" in pool.attempt("condor_docker_net status").stderr)
+        pool.sh(f"condor_rm {waiting.id}")
+        assert pool.run(get(MB))["NetworkMode"] == "nat"
+        pool.sh(NOISE, far=True)
+        for job in jobs:
+            assert pool.sh(f"busybox nc {job.journal()['link']['address']} 8080", far=True) == "hello\n"
+            job.resume()
+        idle.resume()
+        ads = [job.succeeded() for job in (*jobs, idle)]
+    assert sorted(ad["NetworkAddress"] for ad in ads) == [f"198.51.100.{n}" for n in (10, 11, 12)]
+    for job, ad in zip((*jobs, idle), ads, strict=True):
+        assert (ad["NetworkMode"], job.output().strip()) == ("bridge", ad["NetworkAddress"])
+    for ad in ads[:2]:
+        assert_carried(ad["NetworkIn"], 5 * MB)
+        assert_carried(ad["NetworkOut"], 3 * MB)
+    assert ads[2]["NetworkIn"] + ads[2]["NetworkOut"] < 200
+
+
+@contextlib.contextmanager
+def dnsmasq(pool, addresses="198.51.100.50,198.51.100.59"):
+    options = f"-k -C /dev/null -p 0 -i wire -F {addresses},2m -O option:T1,3 --no-ping -K -u root"
+    files = "-l /tmp/leases -8 /tmp/dnsmasq.log -x /tmp/dnsmasq.pid"
+    pool.sh("rm -f /tmp/leases /tmp/dnsmasq.log")
+    with pool.background(f"dnsmasq {options} {files}", far=True):
+        pool.wait("dnsmasq", lambda: pool.sh("ss -Hlun 'sport = 67'", far=True))
+        yield lambda event: pool.sh("cat /tmp/dnsmasq.log").count(event)
+
+
+def test_leases_are_taken_renewed_across_a_restart_and_released(pool):
+    with site_network(pool), pool.configured("DOCKER_NET_BRIDGE = site\nDOCKER_NET_MODE = bridge"):
+        before = pool.inventory()
+        with dnsmasq(pool) as count:
+            jobs = [pool.submit(WHO + PAUSE + get(2 * MB, FAR), universe) for universe in ("vanilla", "docker")]
+            for job in jobs:
+                job.scratch()
+            pool.kill_daemon()
+            acks = {f"DHCPACK(wire) {job.journal()['link']['address']} ": 0 for job in jobs}
+            acks = {event: count(event) for event in acks}
+            pool.wait("renewals", lambda: all(count(event) > seen for event, seen in acks.items()))
+            for job in jobs:
+                job.resume()
+            for job in jobs:
+                ad = job.succeeded()
+                assert job.output().strip() == ad["NetworkAddress"] and ad["NetworkAddress"].startswith("198.51.100.5")
+                assert_carried(ad["NetworkIn"], 2 * MB)
+            assert (count("DHCPDISCOVER"), count("DHCPRELEASE"), pool.sh("cat /tmp/leases")) == (2, 2, "")
+            renumbered = pool.submit(WHO + PAUSE)
+            renumbered.scratch()
+        with dnsmasq(pool, "198.51.100.70,198.51.100.79"):
+            renumbered.wait("a new address", lambda ad: ad.get("NetworkAddress", "").startswith("198.51.100.7"))
+            assert "lease" in renumbered.records()[0]["gaps"]
+            pool.empty()
+        assert [line for line in pool.inventory() if line not in before and "physdev" not in line.lower()] == []
+
+
+@pytest.mark.faults
+def test_without_a_dhcp_server_a_bridged_job_stays_idle_and_the_cause_is_named(pool):
+    with site_network(pool), pool.configured("DOCKER_NET_BRIDGE = site"):
+        job = pool.submit("echo ran", **INBOUND)
+        pool.wait("the cause", lambda: "no DHCP server answered" in pool.attempt("condor_docker_net status").stderr)
+        job.wait("the queue", lambda ad: ad["JobStatus"] == IDLE)
+        assert pool.run("true")["NetworkMode"] == "nat" and not job.output()
+        pool.empty()
+
+
+@pytest.mark.vm
+@pytest.mark.parametrize("kind", BRIDGES)
+def test_a_job_on_the_vlan_that_it_requests(pool, kind):
+    knobs = (
+        "DOCKER_NET_BRIDGE = site\nDOCKER_NET_VLAN = TARGET.RequestedVLAN\n"
+        "DOCKER_NET_BRIDGE_ADDRESSES = 198.51.100.10-198.51.100.19/24\nDOCKER_NET_QUOTA = 1G"
+    )
+    pool.sh("systemctl start openvswitch-switch" if kind == "ovs" else ":")
+    with site_network(pool, kind, vlan=7), pool.configured(knobs):
+        jobs = [pool.submit(WHO + get(2 * MB, FAR), universe, my_RequestedVLAN=7) for universe in ("vanilla", "docker")]
+        elsewhere = pool.submit(f"! busybox nc -w 5 {FAR} 5001", my_RequestedVLAN=8)
+        for job in jobs:
+            ad = job.succeeded()
+            assert (ad["NetworkVLAN"], ad["NetworkAddress"]) == (7, job.output().strip())
+            assert_carried(ad["NetworkIn"], 2 * MB)
+        assert elsewhere.succeeded()["NetworkIn"] == 0
+        pool.empty()
+        assert pool.sh("ovs-vsctl list-ports site" if kind == "ovs" else "ls /sys/class/net/site/brif") == "wire\n"
