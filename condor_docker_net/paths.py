@@ -13,5 +13,7 @@ JOURNAL = RUNTIME / "journal"
 NAMESPACES = RUNTIME / "netns"
 HOSTS = RUNTIME / "hosts"
 CLOSED_INTERFACES = RUNTIME / "closed-interfaces.json"
+PROXY_SOCKET = RUNTIME / "docker.sock"
+PROXY_LINK = RUNTIME / "docker.link"
 DRIVER_SOCKET = Path("/run/docker/plugins") / f"{protocol.DOCKER_NETWORK}.sock"
 LOG = Path("/var/log/condor_docker_net/daemon.log")

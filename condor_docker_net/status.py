@@ -16,7 +16,7 @@ def ask(*words: str, remedy: str = _DOCTOR) -> client.Reply:
         reply = client.ask(*map(os.fsencode, words), timeout=_TIMEOUT_SECONDS)
     except client.Unreachable as error:
         raise Error(f"{error}; {remedy}") from None
-    if reply.word != protocol.OK:
+    if reply.word not in (protocol.OK, protocol.PASS, protocol.HELPER):
         raise Error(reply.text)
     return reply
 

@@ -96,6 +96,7 @@ class Policy:
     bridge: str | None = None
     vlan: int | None = None
     pool: AddressPool | None = None  # a bridged job without one uses DHCP
+    containers: bool = False  # those that it starts are its own
 
     @property
     def restrictions(self) -> list[str]:

@@ -23,12 +23,12 @@ def is_closed(parent: Parent) -> bool:
     return is_needed(parent) and stats.read(parent.directory("freezer") / "freezer.self_freezing") == "1\n"
 
 
-def catch(parent: Parent) -> bool:
-    """Move up whatever has joined a child; False if nothing has yet."""
+def catch(parent: Parent, keeper: Parent) -> bool:
+    """Move whatever has joined a child up to `keeper`; False if nothing has yet."""
     directory = parent.directory("blkio")
     pids = [pid for file in directory.glob("*/cgroup.procs") for pid in (stats.read(file) or "").split()]
     for pid in pids:
-        (directory / "cgroup.procs").write_text(pid)
+        (keeper.directory("blkio") / "cgroup.procs").write_text(pid)
     return bool(pids)
 
 

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from .layout import UNIFIED, Layout, cgroups_of
 
 LEAF = "job{}"  # with the starter's pid
+ADOPTED = "adopted"  # below a run's parent
 _OWN_BASE = "condor_docker_net"  # for sites that turn HTCondor's cgroups off
 
 

@@ -63,7 +63,10 @@ class Parent:
             if now[key].is_relative_to(self.path):
                 self._copy_protection(now[key])
             elif now[key] == starters[key]:
-                (self.directory(key) / "cgroup.procs").write_text(str(pid))
+                # On v2 a cgroup that holds processes could have no children for adopted work.
+                home = self.directory(key) / ("job" if self.layout.is_v2 else "")
+                home.mkdir(exist_ok=True)
+                (home / "cgroup.procs").write_text(str(pid))
             else:
                 raise Error(
                     f"HTCondor put the job in the cgroup {now[key]}, outside {self.path}; "
@@ -75,6 +78,26 @@ class Parent:
         for child in inside.relative_to(self.path).parts[:1]:
             if (low := stats.read(self._file("memory", f"{child}/memory.low"))) and low.strip() != "0":
                 _try_write(self._file("memory", "memory.low"), low)
+
+    def contains(self, pid: int) -> bool:
+        return cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path)
+
+    def share_memory_limit(self, but: str) -> int | None:
+        """Take on the limit of the job's own cgroup, so that it also covers the child called `but`."""
+        names = ("memory.max", "memory.swap.max") if self.layout.is_v2 else ("memory.limit_in_bytes",)
+        for name in names:
+            texts = (stats.read(self._file("memory", f"{child}/{name}")) or "" for child in self.children() - {but})
+            if limits := [int(text) for text in texts if text.strip().isdigit()]:
+                _try_write(self._file("memory", name), str(min(limits)))
+        limit = (stats.read(self._file("memory", names[0])) or "").strip()
+        return int(limit) if limit.isdigit() else None
+
+    def cpu_seconds(self) -> float | None:
+        if self.layout.is_v2:
+            microseconds = stats.parse_keyed(stats.read(self._file("cpu", "cpu.stat")) or "").get("usage_usec")
+            return None if microseconds is None else microseconds / 10**6
+        nanoseconds = stats.read(self._file("cpuacct", "cpuacct.usage"))
+        return int(nanoseconds) / 10**9 if nanoseconds else None
 
     def set_cpu_weight(self, weight: int) -> None:
         """It is the parents that compete for CPU, so they need the weight that the job would have had."""
@@ -123,7 +146,7 @@ class Parent:
         with contextlib.suppress(ProcessLookupError, FileNotFoundError):
             pidfd = os.pidfd_open(pid)
             try:
-                if cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path):  # not a reused pid
+                if self.contains(pid):  # not a reused pid
                     signal.pidfd_send_signal(pidfd, number)
             finally:
                 os.close(pidfd)

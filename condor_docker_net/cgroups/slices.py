@@ -24,10 +24,12 @@ def run_id_of(unit: str) -> str | None:
     return run_id if found and unit.endswith(_SUFFIX) else None
 
 
-def start(unit: str, cpu_weight: int) -> None:
+def start(unit: str, cpu_weight: int, memory_limit: int | None = None) -> None:
     """Safe to repeat. Without IOAccounting the slice would lose io.stat when the container exits."""
     properties = [("IOAccounting", "b", "true"), ("MemoryAccounting", "b", "true")]
     properties.append(("CPUWeight", "t", str(cpu_weight)))
+    if memory_limit:
+        properties.append(("MemoryMax", "t", str(memory_limit)))
     words = [str(len(properties)), *(word for entry in properties for word in entry)]
     _call("StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", *words, "0", fine="already")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import Error
+from . import tracking
 
 
 def parser() -> argparse.ArgumentParser:
@@ -42,6 +43,8 @@ def parser() -> argparse.ArgumentParser:
     throttle.add_argument("job", metavar="JOB", help="such as 12.0, or its GlobalJobId")
     throttle.add_argument("rate", metavar="RATE", nargs="+", help="each way, such as 100 (Mb/s) or 1G; off for none")
     throttle.set_defaults(run=_throttle)
+
+    tracking.add_verbs(verb)
 
     daemon = verb("daemon", "run the daemon in the foreground; systemd or condor_master does this for you")
     daemon.add_argument("--log", type=Path, metavar="FILE", help="log to FILE instead of standard error")

@@ -100,6 +100,8 @@ MIRRORS = (
 PEAK_RATES = ("NetworkPeakInRate", "NetworkPeakOutRate")
 CLASS_PREFIXES = ("NetworkIn_", "NetworkOut_")
 
+_ADOPTED = [total for total in TOTALS if total.cumulative or total.field == "memory_peak"]
+
 # Only some runs have these. They are in Record.details.
 DETAILS = (
     Described(PEAK_RATES[0], "bytes/s", "the highest rate received, from one sample to the next"),
@@ -111,6 +113,8 @@ DETAILS = (
     Described("NetworkQuotaBytes", "bytes", "the run's quota"),
     Described("NetworkQuotaExceeded", "boolean", "whether the quota has cut the job off"),
     Described("NetworkVLAN", "number", "a bridged job's VLAN"),
+    Described("AdoptedCpuSeconds", "seconds", "CPU time of adopted work, which HTCondor's own figures lack"),
+    *(Described("Adopted" + total.name, total.unit, f"adopted work's part of `{total.name}`") for total in _ADOPTED),
 )
 
 _SLOT_TOTALS = ("NetworkIn", "NetworkOut", "BlkioReadBytes", "BlkioWriteBytes", "MemoryPeakBytes")
@@ -125,7 +129,7 @@ SLOT = (
 )
 
 CUMULATIVE = {_CUMULATIVE + total.name: total for total in TOTALS if total.cumulative}
-PER_RUN_NAMES = (*(entry.name for entry in (*TOTALS, *FACTS, *DETAILS)), HOLD_REASON)
+PER_RUN_NAMES = (*(entry.name for table in (TOTALS, FACTS, DETAILS) for entry in table), HOLD_REASON)
 ALL_NAMES = (*PER_RUN_NAMES, *CUMULATIVE, *(mirror.name for mirror in MIRRORS))
 
 
@@ -137,6 +141,11 @@ def of_policy(policy: Policy, denied: int, over_quota: bool) -> dict[str, int | 
         (policy.vlan, {"NetworkVLAN": policy.vlan or 0}),
     ]
     return {name: value for applies, values in groups if applies for name, value in values.items()}
+
+
+def of_adopted(usage: Usage, cpu_seconds: float | None) -> dict[str, int | float | str]:
+    values = {"CpuSeconds": cpu_seconds} | {total.name: getattr(usage, total.field) for total in _ADOPTED}
+    return {"Adopted" + name: value for name, value in values.items() if value is not None}
 
 
 def is_detail(name: str) -> bool:

@@ -59,6 +59,9 @@ class Settings:
     quota_action: PerJob[str] = _policy(
         "cut", spelling.one_of("cut", "hold"), "a job that has used its quota is cut off and runs on, or is held"
     )
+    containers: PerJob[bool] = _policy(
+        "false", spelling.boolean, "whether containers that a vanilla job starts are charged to it, and end with it"
+    )
     subnet: IPv4Network = _knob(
         "198.18.0.0/20", spelling.subnet(4, 30), "where jobs' addresses come from; it must overlap no route"
     )

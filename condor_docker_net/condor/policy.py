@@ -52,7 +52,8 @@ def _refusals(settings: Settings, bridge_works: bool) -> dict[str, str]:
 def for_machine_ad(settings: Settings, bridge_works: bool) -> str:
     """For START. A malformed request passes, so that its job is held with a reason instead of waiting forever."""
     serves = " && ".join(f"({needs}) =!= true" for needs in _refusals(settings, bridge_works).values())
-    return f"{_MODE} = {_mode(settings)}\n{SERVES} = {serves}\n"
+    # condor_submit takes RequestedVLAN for a request of the resource "edVLAN", and requires the slot to have it.
+    return f"{_MODE} = {_mode(settings)}\n{SERVES} = {serves}\nedVLAN = TARGET.RequestedVLAN\n"
 
 
 def decide(settings: Settings, slot: Any, ad: Any, bridge_works: bool = True) -> tuple[str, Policy]:
@@ -84,8 +85,9 @@ def decide(settings: Settings, slot: Any, ad: Any, bridge_works: bool = True) ->
     for what, needs in _refusals(settings, bridge_works).items():
         if ads.evaluate(needs, slot, ad) is True:
             raise CannotServe(f"this node does not offer the job {what}")
+    containers = bool(knob("containers"))
     if mode == "none":
-        return mode, Policy()
+        return mode, Policy(containers=containers)
 
     bandwidth = knob("bandwidth")
     isolated = ads.evaluate(_WANTS_ISOLATION, slot, ad) is True
@@ -95,6 +97,7 @@ def decide(settings: Settings, slot: Any, ad: Any, bridge_works: bool = True) ->
         hold_at_quota=knob("quota_action") == "hold",
         egress=(_DENY_ALL,) if isolated else tuple(map(resolved, knob("egress") or ())),
         classes={name: networks("classes", name) for name in knob("classes") or ()},
+        containers=containers,
     )
     if mode == "bridge":
         policy = replace(policy, bridge=knob("bridge"), vlan=knob("vlan"), pool=knob("bridge_addresses"))

@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from ..errors import CannotServe, Error
@@ -47,28 +46,29 @@ async def plan_link(node: Node, run: Run) -> links.Link:
     )
 
 
-async def join(node: Node, run: Run, namespace: Path | None) -> None:
+async def join(node: Node, run: Run) -> None:
     """Put the link on its bridge, and get it an address if it has none."""
     assert run.link
     try:
         await asyncio.to_thread(bridges.attach, run.link)
         if not run.link.address:
-            name = await asyncio.to_thread(links.raise_job_end, run.link, namespace)
-            with dhcp.client(name, run.link.mac, namespace) as port:
+            async with _client(run) as port:
                 run.lease = lease = await dhcp.acquire(port)
             run.link = replace(run.link, address=lease.ip, prefix=lease.prefix, gateway=lease.gateway)
             await enforcing.apply(run)
+        elif not run.is_container:
+            await asyncio.to_thread(links.raise_job_end, run.link, run.namespace)
     except Error as error:
         pause(node, Error(f"on {run.link.bridge}: {error}"))
         raise
 
 
-@contextlib.contextmanager
-def _client(run: Run) -> Iterator[Any]:
+@contextlib.asynccontextmanager
+async def _client(run: Run) -> AsyncIterator[Any]:
     """Before and after a container's life, the job's end is in the node's namespace."""
     assert run.link
     namespace = None if links.exists(run.link.peer) else run.namespace
-    name = links.JOB_NAME if namespace else links.raise_job_end(run.link, None)
+    name = await asyncio.to_thread(links.raise_job_end, run.link, namespace)
     with dhcp.client(name, run.link.mac, namespace) as port:
         yield port
 
@@ -78,7 +78,7 @@ async def keep_lease(run: Run) -> str:
     while lease := run.lease:
         await asyncio.sleep(max(lease.renew_at - time.time(), _MIN_RETRY_SECONDS))
         try:
-            with _client(run) as port:
+            async with _client(run) as port:
                 run.lease = await dhcp.renew(port, lease)
             journal.save(run)
         except (Error, OSError) as error:
@@ -94,7 +94,7 @@ async def keep_lease(run: Run) -> str:
 async def release(run: Run) -> None:
     if run.lease:
         try:
-            with _client(run) as port:
+            async with _client(run) as port:
                 await dhcp.release(port, run.lease)
         except (Error, OSError) as error:
             log.warning("%s: cannot release %s, which will expire instead: %s", run, run.lease.ip, error)

@@ -3,23 +3,18 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
 
 from ..cgroups import gate, naming, slices
-from ..errors import Error
+from ..cgroups.parent import Parent
 from ..hooks.protocol import DOCKER_NETWORK
 from ..network import docker_arguments, docker_engine, namespaces
-from ..network.links import Link
-from . import journal, life, wiring
+from . import journal, publishing, wiring
 from .node import Node
 from .run import Run
 
 _START_SECONDS = 120
 _POLL_SECONDS = 0.005
-
-T = TypeVar("T")
 
 
 async def create(node: Node, run: Run, arguments: list[str]) -> list[str]:
@@ -38,7 +33,7 @@ async def create(node: Node, run: Run, arguments: list[str]) -> list[str]:
         wiring.count_at_sockets(node, run)
     journal.save(run)
     if run.mode in ("nat", "bridge"):
-        await _ensure_network(node)
+        await ensure_network(node)
     return request.amended(cgroup_parent, network)
 
 
@@ -68,30 +63,33 @@ async def _make_parent(node: Node, run: Run, site_parent: str | None) -> str:
     return run.slice or run.cgroup
 
 
-async def _ensure_network(node: Node) -> None:
+async def ensure_network(node: Node) -> None:
     async with node.docker_lock:
         await asyncio.to_thread(docker_engine.ensure_network)
 
 
 def start(node: Node, run: Run) -> None:
     """The starter is about to run `docker start`."""
-    if gate.is_needed(node.parent(run)):
+    close_gate(node, run, node.parent(run), node.parent(run))
+    run.connected = True
+    journal.save(run)
+    publishing.start_sampling(node, run)
+
+
+def close_gate(node: Node, run: Run, parent: Parent, keeper: Parent) -> None:
+    if gate.is_needed(parent):
         try:
-            gate.close(node.parent(run))
+            gate.close(parent)
         except OSError as error:
             run.add_gap(f"block I/O ends at the last sample: {error}")
         else:
-            node.spawn(mind_gate(node, run))
-    run.connected = True
-    journal.save(run)
-    life.watch(node, run)
+            node.spawn(mind_gate(run, parent, keeper))
 
 
-async def mind_gate(node: Node, run: Run) -> None:
-    parent = node.parent(run)
+async def mind_gate(run: Run, parent: Parent, keeper: Parent) -> None:
     deadline = time.monotonic() + _START_SECONDS
     try:
-        while run.ended is None and not gate.catch(parent):
+        while run.ended is None and gate.is_closed(parent) and not gate.catch(parent, keeper):
             if time.monotonic() > deadline:
                 raise TimeoutError("the container was slow to start")
             await asyncio.sleep(_POLL_SECONDS)
@@ -116,57 +114,3 @@ async def adopt_namespace(run: Run) -> None:
                 wiring.open_loopback(run, run.namespace)
                 return
         await asyncio.sleep(_POLL_SECONDS)
-
-
-class Endpoints:
-    """The driver's requests, carried from its threads into the event loop."""
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._loop = asyncio.get_running_loop()
-
-    def create(self, run_id: str, endpoint: str) -> Link:
-        return self._in_loop(self._create(run_id, endpoint))
-
-    def join(self, endpoint: str, namespace: str) -> Link:
-        return self._in_loop(self._join(endpoint, namespace))
-
-    def leave(self, endpoint: str) -> None:
-        self._in_loop(self._leave(endpoint))
-
-    def _in_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
-
-    async def _create(self, run_id: str, endpoint: str) -> Link:
-        run = self._node.runs.get(run_id)
-        if not run or not run.is_container or not run.link:
-            raise Error("this network is only for the containers that HTCondor starts")
-        async with run.lock:
-            if run.ended is not None:
-                raise Error(f"{run} has ended")
-            self._node.by_endpoint.pop(run.endpoint or "", None)
-            run.endpoint = endpoint
-            self._node.by_endpoint[endpoint] = run
-            return await wiring.make_link(self._node, run, None)
-
-    async def _join(self, endpoint: str, namespace: str) -> Link:
-        run = self._node.by_endpoint.get(endpoint)
-        if not run or not run.link:
-            raise Error("the endpoint belongs to no running job")
-        async with run.lock:
-            if run.ended is not None:
-                raise Error(f"{run} has ended")
-            await run.relays.close()
-            run.container_namespace = namespace
-            wiring.open_services(run)
-            journal.save(run)
-            if run.host_ports:
-                await wiring.ensure_firewall(self._node)
-            self._node.spawn(adopt_namespace(run))
-            life.watch(self._node, run)
-            return run.link
-
-    async def _leave(self, endpoint: str) -> None:
-        if run := self._node.by_endpoint.get(endpoint):
-            run.container_namespace = None
-            await run.relays.close()

@@ -14,7 +14,7 @@ from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
 from ..errors import Error
 from ..network import firewall, links, namespaces, uplink
-from . import containers, enforcing, health, journal, life, processes, recording, wiring
+from . import adopting, containers, enforcing, health, journal, life, processes, recording, wiring
 from .node import Node
 from .run import Run
 
@@ -40,8 +40,10 @@ def recover(node: Node) -> None:
 
 
 def _resume(node: Node, run: Run) -> None:
-    if gate.is_closed(node.parent(run)):
-        node.spawn(containers.mind_gate(node, run))
+    gates = [(adopting.cgroup_of(node, adoption), node.adopted(run)) for adoption in run.adopted.current]
+    for parent, keeper in [(node.parent(run), node.parent(run)), *gates]:
+        if gate.is_closed(parent):
+            node.spawn(containers.mind_gate(run, parent, keeper))
     if run.container_namespace:
         node.spawn(containers.adopt_namespace(run))
     elif run.namespace_ready:
@@ -120,7 +122,8 @@ async def _sweep(node: Node) -> None:
     for path in (*paths.NAMESPACES.iterdir(), *paths.HOSTS.iterdir()):
         if path.name not in node.runs:
             leftovers.append(partial(namespaces.unpin, path))
-    in_use = {run.cgroup for run in node.runs.values()}
+    runs = node.runs.values()
+    in_use = {str(cgroup.path) for run in runs for cgroup in (node.parent(run), *node.annexes(run))}
     for base in node.cgroup_bases:
         for child in Parent(node.layout, base).children():
             starter = naming.starter_of(child)

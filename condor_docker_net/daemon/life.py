@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from ..cgroups import naming, slices
+from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
 from ..condor import ads, chirp, policy, postcmd
 from ..errors import Error
 from ..network import links, namespaces
 from ..values import Policy, Universe
-from . import bridging, journal, meter, processes, publishing, recording, wiring
+from . import adopting, bridging, guests, journal, meter, processes, publishing, recording, wiring
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 60
 _STALLED_SECONDS = 5
-_GRACE_SECONDS = 10
 
 
 async def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: bytes) -> str:
@@ -98,8 +97,7 @@ def track(node: Node, run: Run) -> None:
         node.addresses.add(run.link.address)
         if run.link.bridge and run.link_ready:
             node.bridges.add(run.link.bridge)
-    if run.endpoint:
-        node.by_endpoint[run.endpoint] = run
+    node.by_endpoint.update(dict.fromkeys(filter(None, (run.endpoint, *run.adopted.guests)), run))
     with contextlib.suppress(ProcessLookupError):
         run.starter_pidfd = os.pidfd_open(run.starter)
     if run.starter_pidfd is None or processes.birth(run.starter) != run.starter_birth:
@@ -144,8 +142,6 @@ def watch(node: Node, run: Run) -> None:
     publishing.start_sampling(node, run)
     if run.lease and not run.lease_keeper:
         run.lease_keeper = node.spawn(_keep_lease(run))
-    if run.policy.hold_at_quota and not run.holder:
-        run.holder = node.spawn(_hold_at_quota(node, run))
 
 
 async def _keep_lease(run: Run) -> None:
@@ -156,25 +152,13 @@ async def _keep_lease(run: Run) -> None:
     _evict(run)
 
 
-async def _hold_at_quota(node: Node, run: Run) -> None:
-    """End the job, and its last update has the reason to hold it. A hold from this side would lose that update."""
-    await run.quota_spent.wait()
-    if not run.hold_reason:
-        run.add_gap("the job was cut off at its quota, not held: its access point lacks our drop-in")
-        return
-    node.parent(run).signal(signal.SIGTERM)
-    while True:  # it may come back from a checkpoint
-        await asyncio.sleep(_GRACE_SECONDS)
-        await asyncio.to_thread(node.parent(run).kill)
-
-
 async def finish(node: Node, run: Run) -> None:
     """Make the totals final, in the ledger and then in the job ad."""
+    run.is_ending = True
     async with run.lock:
         if run.ended is None:
-            for task in (run.lease_keeper, run.holder):
-                if task:
-                    task.cancel()
+            if run.lease_keeper:
+                run.lease_keeper.cancel()
             await _stop(node, run)
             meter.read_all(node, run)
             meter.note_rates(run)
@@ -197,6 +181,8 @@ def _own_parent(node: Node, run: Run) -> Parent | None:
 async def _stop(node: Node, run: Run) -> None:
     """Nothing of the job outlives its final totals, so having them read early gains nobody anything."""
     try:
+        if run.adopted.count:
+            await _stop_adopted(node, run)
         if (parent := _own_parent(node, run)) and parent.processes():
             await asyncio.to_thread(parent.kill)
         if run.link_ready:
@@ -207,6 +193,19 @@ async def _stop(node: Node, run: Run) -> None:
             await asyncio.to_thread(links.cut, run.link_name)
     except (Error, OSError) as error:
         log.error("%s: %s", run, error)
+    except Exception:  # the totals must be read whatever happens here
+        log.exception("cannot stop %s", run)
+
+
+async def _stop_adopted(node: Node, run: Run) -> None:
+    for adoption in run.adopted.current:
+        gate.release(adopting.cgroup_of(node, adoption))
+    try:
+        await asyncio.to_thread(guests.end_containers, run)
+    except Error as error:  # the clean-up tries again
+        log.warning("%s: %s", run, error)
+    for annex in node.annexes(run):
+        await asyncio.to_thread(annex.kill)
 
 
 async def _drain(run: Run) -> None:
@@ -243,12 +242,15 @@ async def _clean_up(node: Node, run: Run) -> None:
     if run.host_ports:
         await wiring.ensure_firewall(node)
     steps: list[Callable[[], None]] = [
+        partial(guests.end_containers, run),
         partial(wiring.delete_link, run),
         partial(namespaces.unpin, run.namespace),
         partial(run.hosts_file.unlink, missing_ok=True),
     ]
     if parent := _own_parent(node, run):
         steps += [parent.kill, *([partial(slices.stop, run.slice)] if run.slice else []), parent.remove]
+    if run.adopted.slice:
+        steps.append(partial(slices.stop, run.adopted.slice))
     failures = []
     async with node.cleaning:
         for step in steps:
@@ -260,5 +262,6 @@ async def _clean_up(node: Node, run: Run) -> None:
     if not failures:
         run.cleaned = True
         node.addresses.discard(run.link.address if run.link else "")
-        node.by_endpoint.pop(run.endpoint or "", None)
+        for endpoint in (run.endpoint or "", *run.adopted.guests):
+            node.by_endpoint.pop(endpoint, None)
         journal.save(run)

@@ -1,6 +1,7 @@
 """Starting and stopping the daemon."""
 
 import asyncio
+import contextlib
 import fcntl
 import logging
 import logging.handlers
@@ -14,7 +15,7 @@ from .. import __version__, paths
 from ..cgroups import layout
 from ..errors import Error
 from ..network import docker_driver
-from . import containers, health, housekeeping, requests
+from . import endpoints, guests, health, housekeeping, requests
 from .node import Node
 from .server import Server
 
@@ -42,10 +43,13 @@ def run(log_file: Path | None) -> None:
     inherited = _inherited_sockets()
     hooks = inherited.get(paths.SOCKET) or _listen(paths.SOCKET, 0o666)
     driver = inherited.get(paths.DRIVER_SOCKET) or _listen(paths.DRIVER_SOCKET, 0o600)
-    asyncio.run(_serve(hooks, driver))
+    proxy = inherited.get(paths.PROXY_SOCKET) or _listen(paths.PROXY_SOCKET, 0o666)
+    with contextlib.suppress(FileExistsError):
+        paths.PROXY_LINK.symlink_to(paths.PROXY_SOCKET)
+    asyncio.run(_serve(hooks, driver, proxy))
 
 
-async def _serve(hooks: socket.socket, driver: socket.socket) -> None:
+async def _serve(hooks: socket.socket, driver: socket.socket, proxy: socket.socket) -> None:
     node = Node(layout.detect())
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
@@ -53,7 +57,8 @@ async def _serve(hooks: socket.socket, driver: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGHUP, lambda: node.spawn(health.reload(node)))
     housekeeping.recover(node)
     await health.reload(node)
-    docker_driver.serve(driver, containers.Endpoints(node))
+    docker_driver.serve(driver, endpoints.Endpoints(node))
+    node.spawn(guests.serve(node, proxy))
     node.spawn(housekeeping.keep_house(node))
     await Server(node, requests.handle).serve(hooks)
 

@@ -4,7 +4,8 @@ import contextlib
 import time
 
 from ..cgroups import devices
-from ..network import filter_counters, filters, links, namespaces, socket_counters
+from ..cgroups.parent import Parent
+from ..network import filter_counters, filters, guests, links, namespaces, socket_counters
 from ..values import NO_TRAFFIC, Usage
 from . import processes
 from .node import Node
@@ -16,9 +17,11 @@ _ENTERING_SECONDS = 10
 
 def read_memory(node: Node, run: Run) -> None:
     """Memory in use has no counter, so this is read more often than the rest."""
-    if memory := node.parent(run).memory():
-        run.usage |= Usage(memory_peak_anon=memory.anon or None)
-        run.page_cache_peak = max(run.page_cache_peak, memory.page_cache)
+    cgroups = [node.parent(run), *node.annexes(run)]
+    if parts := [memory for cgroup in cgroups if (memory := cgroup.memory())]:
+        anon, cache = sum(part.anon for part in parts), sum(part.page_cache for part in parts)
+        run.usage |= Usage(memory_peak_anon=anon or None, memory_peak=anon + cache if parts[1:] else None)
+        run.page_cache_peak = max(run.page_cache_peak, cache)
 
 
 def read_all(node: Node, run: Run) -> None:
@@ -28,18 +31,34 @@ def read_all(node: Node, run: Run) -> None:
 
 
 def read_traffic(run: Run) -> None:
+    beside = _read_adopted_traffic(run)
     if run.link_ready:
         if traffic := links.traffic(run.link_name):
             # Read in this order, a packet that comes between is missed for now, and never charged wrongly.
-            run.usage |= run.earlier_links + traffic + _read_filter(run)
+            run.usage |= run.earlier_links + traffic + _read_filter(run) + beside
         else:
             run.add_gap("the job's interface was deleted: network totals end at the last sample")
     elif run.socket_map:
-        run.usage |= socket_counters.traffic(run.socket_map) or Usage()
+        run.usage |= (socket_counters.traffic(run.socket_map) or Usage()) + beside
     elif run.mode == "none":
-        run.usage |= NO_TRAFFIC
+        run.usage |= NO_TRAFFIC + beside
     for port in sorted(run.relays.used_ports.intersection(run.loopback_ports)):
         run.add_gap(f"traffic through the node's loopback port {port} is not counted")
+
+
+def _read_adopted_traffic(run: Run) -> Usage:
+    """Returns the part that the run's own counters do not see."""
+    adopted = run.adopted
+    if not adopted.count:
+        return Usage()
+    for adoption in adopted.current:
+        if adoption.socket_map:
+            adoption.traffic |= socket_counters.traffic(adoption.socket_map) or Usage()
+    if adopted.forwarded.network_in is not None:
+        with contextlib.suppress(OSError):
+            adopted.forwarded |= guests.traffic(run.namespace)
+    adopted.usage |= adopted.traffic
+    return adopted.outside
 
 
 def _read_filter(run: Run) -> Usage:
@@ -50,9 +69,10 @@ def _read_filter(run: Run) -> Usage:
     run.tally |= {name: run.earlier_tally.get(name, 0) + count for name, count in counts.items()}
     if run.tally.get(filters.OVER_IN) or run.tally.get(filters.OVER_OUT):
         run.over_quota = True
-        run.quota_spent.set()
-        if run.policy.hold_at_quota and not run.fallback:
+        if run.policy.hold_at_quota and run.can_be_held:
             run.hold_reason = f"The job has used its network quota of {run.policy.quota:,} bytes (DOCKER_NET_QUOTA)"
+        elif run.policy.hold_at_quota:
+            run.add_gap("the job was cut off at its quota, not held: its access point takes no such request from us")
     directions = ((filters.ASIDE_IN,), (filters.ASIDE_OUT, filters.DENIED, filters.OVER_OUT))
     units = ("", filter_counters.PACKETS)
     return Usage(*(-sum(run.tally.get(name + unit, 0) for name in names) for unit in units for names in directions))
@@ -70,10 +90,12 @@ def note_rates(run: Run) -> None:
 
 
 def _read_cgroup(node: Node, run: Run) -> None:
-    parent = node.parent(run)
+    cgroups = [node.parent(run), *node.annexes(run)]
     read_memory(node, run)
-    run.usage |= Usage(memory_peak=parent.memory_peak() or None)
-    if (io := parent.io()) is None:
+    run.usage |= _peak(cgroups)
+    if run.adopted.count:
+        _read_adopted(node, run)
+    if (io := _io(cgroups)) is None:
         return
     for device, figures in io.items():
         # The kernel forgets a device that is removed, such as a job's own volume; we keep what we saw.
@@ -87,12 +109,32 @@ def _read_cgroup(node: Node, run: Run) -> None:
         run.add_gap("BlkioWriteBytes may lack buffered writes, which cgroup v1 does not charge to the job")
 
 
+def _read_adopted(node: Node, run: Run) -> None:
+    adopted, cgroups = run.adopted, [node.adopted(run), *node.annexes(run)]
+    adopted.usage |= _peak(cgroups)
+    if (io := _io(cgroups)) is not None:
+        stacks = {device: run.device_stacks.get(device) or devices.below(device) for device in io}
+        adopted.usage |= devices.count_once(io, stacks)
+    if times := [seconds for cgroup in cgroups if (seconds := cgroup.cpu_seconds()) is not None]:
+        adopted.cpu_seconds = max(round(sum(times), 3), adopted.cpu_seconds or 0)
+
+
+def _peak(cgroups: list[Parent]) -> Usage:
+    return Usage(memory_peak=max(cgroup.memory_peak() or 0 for cgroup in cgroups) or None)
+
+
+def _io(cgroups: list[Parent]) -> dict[str, Usage] | None:
+    parts = [io for cgroup in cgroups if (io := cgroup.io()) is not None]
+    names = {device for io in parts for device in io}
+    return {name: sum((io[name] for io in parts if name in io), Usage()) for name in names} if parts else None
+
+
 def look_for_strays(node: Node, run: Run) -> None:
     """A process of the job on the node's own network. Each wrapper is one, but only for a moment."""
     if run.is_container or not run.namespace_ready:
         return
     strays = set()
-    for pid in node.parent(run).processes():
+    for pid in node.parent(run).processes() - (node.adopted(run).processes() if run.adopted.count else set()):
         with contextlib.suppress(OSError):
             if namespaces.is_ours(pid):
                 strays.add(pid)

@@ -6,7 +6,8 @@ from collections.abc import Coroutine
 from pathlib import PurePosixPath
 from typing import Any
 
-from ..cgroups.layout import Layout
+from ..cgroups import naming, slices
+from ..cgroups.layout import Layout, cgroups_of
 from ..cgroups.parent import Parent
 from ..condor.config import Config
 from ..condor.knobs import Settings
@@ -65,6 +66,7 @@ class Node:
         self.firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one
         self.ledger_lock = asyncio.Lock()  # nor an open run be written after its final record
         self.docker_lock = asyncio.Lock()  # two first jobs would each make our Docker network
+        self.adoption_lock = asyncio.Lock()  # two jobs would each find the same process free
         self.cleaning = asyncio.Semaphore(2)  # deleting a link takes long; leave threads for starting jobs
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -92,6 +94,22 @@ class Node:
 
     def parent(self, run: Run) -> Parent:
         return Parent(self.layout, PurePosixPath(run.cgroup))
+
+    def adopted(self, run: Run) -> Parent:
+        return Parent(self.layout, PurePosixPath(run.cgroup, naming.ADOPTED))
+
+    def annexes(self, run: Run) -> list[Parent]:
+        """Cgroups of the run's that are not below its parent."""
+        return [Parent(self.layout, slices.path(run.adopted.slice))] if run.adopted.slice else []
+
+    def run_of(self, pid: int) -> Run | None:
+        """The run that a process is charged to."""
+        cgroup = cgroups_of(pid)[self.layout.key("memory")]
+        around = {str(path) for path in (cgroup, *cgroup.parents)}
+        for run in self.runs.values():
+            if not run.cleaned and {run.cgroup, *(str(annex.path) for annex in self.annexes(run))} & around:
+                return run
+        return None
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

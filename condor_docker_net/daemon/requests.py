@@ -16,7 +16,7 @@ from ..cgroups.layout import cgroups_of
 from ..condor import attributes, spelling
 from ..errors import BadRequest, CannotServe, Error
 from ..hooks import protocol
-from . import containers, enforcing, health, journal, life, meter, processes, slots, vanilla
+from . import containers, enforcing, guests, health, journal, life, meter, processes, slots, tracking, vanilla
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -179,6 +179,8 @@ async def _offer(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
 
 
 async def _join(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    if not peer.starter:
+        return tracking.join(node, peer)
     run = _run_of_hook(node, peer)
     if not run.privileged or not run.namespace_ready or run.ended is not None:
         raise Error(f"{run} has no namespace for the helper")
@@ -246,6 +248,12 @@ _VERBS: dict[str, tuple[Callable[[Node, Peer, list[bytes]], Awaitable[Reply]], i
     "status": (_status, 0),
     "reload": (_reload, 0),
     "restart": (_restart, 0),
+    "track": (tracking.track, 3),
+    "orphan": (tracking.orphan, 3),
+    "container-create": (guests.create_container, None),
+    "container-start": (guests.start_container, 1),
+    "network-create": (guests.create_network, 0),
+    "docker-work": (guests.note_build, 0),
     "prepare": (_prepare, 3),
     "enter": (_enter, 1),
     "offer": (_offer, 0),

@@ -11,7 +11,8 @@ from ..condor.chirp import Endpoint
 from ..network import filter_counters, filters, links
 from ..network.dhcp import Lease
 from ..network.relay import Relays
-from ..values import Job, Policy, Record, Usage
+from ..values import OUTSIDE, Job, Policy, Record, Usage
+from .adoption import Adopted
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class Run:
     peak_rates: tuple[int, ...] = ()
     device_io: dict[str, Usage] = field(default_factory=dict)
     device_stacks: dict[str, list[str]] = field(default_factory=dict)
+    adopted: Adopted = field(default_factory=Adopted)
     page_cache_peak: int = 0
     gaps: list[str] = field(default_factory=list)
     hold_reason: str | None = None
@@ -79,12 +81,11 @@ class Run:
         self.lock = asyncio.Lock()
         # Updates reach the starter one after the other, so that a late sample cannot replace the final one.
         self.chirp_lock = asyncio.Lock()
+        self.is_ending = False
         self.relays = Relays()
         self.starter_pidfd: int | None = None
         self.sampler: asyncio.Task[None] | None = None
         self.lease_keeper: asyncio.Task[None] | None = None
-        self.quota_spent = asyncio.Event()
-        self.holder: asyncio.Task[None] | None = None
         self.slot_ad: tuple[float | None, str] | None = None  # with the time of its sample
         self.strays: set[int] = set()
 
@@ -94,6 +95,17 @@ class Run:
     @property
     def has_namespace(self) -> bool:
         return self.mode in ("nat", "bridge", "none")
+
+    @property
+    def can_be_held(self) -> bool:
+        """By its access point, which needs our drop-in and our updates. A hold from here would lose the last one."""
+        return bool(self.chirp) and not self.fallback
+
+    @property
+    def network_rules(self) -> list[str]:
+        """What only the run's own link can provide."""
+        rules = [*self.policy.restrictions, *["traffic classes"] * bool(self.policy.classes)]
+        return ["none mode"] if self.mode == "none" else rules
 
     @property
     def link_name(self) -> str:
@@ -135,8 +147,12 @@ class Run:
         if self.filtered and self.link_ready:
             denied = self.tally.get(filters.DENIED + filter_counters.PACKETS, 0)
             details |= attributes.of_policy(policy, denied, self.over_quota)
-            totals = {filters.ALL_IN: self.usage.network_in, filters.ALL_OUT: self.usage.network_out}
-            for (direction, total), prefix in zip(totals.items(), attributes.CLASS_PREFIXES, strict=True):
-                shares = filter_counters.by_class(self.tally, direction, policy, total or 0)
+            counters, fields = (filters.ALL_IN, filters.ALL_OUT), ("network_in", "network_out")
+            for counter, name, prefix in zip(counters, fields, attributes.CLASS_PREFIXES, strict=True):
+                total, beside = (getattr(usage, name) or 0 for usage in (self.usage, self.adopted.outside))
+                if shares := filter_counters.by_class(self.tally, counter, policy, total - beside):
+                    shares[OUTSIDE] += beside
                 details |= {prefix + name: share for name, share in shares.items()}
+        if self.adopted.count:
+            details |= attributes.of_adopted(self.adopted.usage, self.adopted.cpu_seconds)
         return details

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..hooks import protocol
@@ -68,16 +68,8 @@ class Server:
         self._swept = time.monotonic()
 
     async def serve(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
-        while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError as error:
-                log.error("cannot accept a connection: %s", error)
-                await asyncio.sleep(1)
-                continue
+        async for connection in accepted(listener):
             self._node.spawn(self._converse(connection))
-            await asyncio.sleep(0)
 
     def _allowance(self, peer: Peer) -> Allowance:
         """A hook draws on its starter's, so that neither its owner nor the owner's jobs can use it up."""
@@ -89,7 +81,7 @@ class Server:
         key = ("user", peer.uid)
         if peer.starter and peer.on_host_network:
             key = ("starter", peer.starter)
-        elif (run := self._node.by_starter.get(peer.grandparent)) and not run.link_ready:
+        elif (run := self._node.by_starter.get(peer.grandparent)) and not run.namespace_ready:
             key = ("starter", run.starter)  # the wrapper's child, which offers the namespace
         return self._allowances.setdefault(key, Allowance())
 
@@ -114,6 +106,19 @@ class Server:
                     reply.after()
             finally:
                 allowance.connections -= 1
+
+
+async def accepted(listener: socket.socket) -> AsyncIterator[socket.socket]:
+    listener.setblocking(False)
+    while True:
+        try:
+            connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError as error:
+            log.error("cannot accept a connection: %s", error)
+            await asyncio.sleep(1)
+            continue
+        yield connection
+        await asyncio.sleep(0)
 
 
 def parse_request(body: bytes) -> list[bytes]:

@@ -5,6 +5,7 @@ import contextlib
 import os
 from pathlib import Path
 
+from .. import paths
 from ..errors import Error
 from ..hooks import protocol
 from ..network import hostnames, links, namespaces
@@ -22,13 +23,13 @@ async def enter(node: Node, run: Run, peer: Peer) -> Reply:
         node.parent(run).adopt(peer.pid, run.starter, sockets=True)
         wiring.count_at_sockets(node, run)
         _let_in(node, run)
-        return Reply(protocol.OK, [b"", *_environment(node, run)])
+        return Reply(protocol.OK, surroundings(node, run))
     if not run.namespace_ready:
         if not run.privileged:
             return Reply(protocol.CREATE)
         await _plug_in(node, run, None)
     if run.privileged:
-        return Reply(protocol.HELPER, [b"", *_environment(node, run)])
+        return Reply(protocol.HELPER, surroundings(node, run))
     return hand_over(node, run, peer)
 
 
@@ -80,11 +81,22 @@ def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
 
     node.parent(run).adopt(peer.pid, run.starter, sockets=False)
     _let_in(node, run)
-    descriptors = [os.open(run.namespace, os.O_RDONLY)]
-    if not run.privileged:
-        descriptors.append(namespaces.owner(descriptors[0]))
+    return Reply(protocol.OK, surroundings(node, run), descriptors(run, user=not run.privileged), verify)
+
+
+def descriptors(run: Run, *, user: bool) -> list[int]:
+    """New ones, for the run's network namespace and perhaps for the user namespace that owns it."""
+    network = os.open(run.namespace, os.O_RDONLY)
+    return [network, namespaces.owner(network)] if user else [network]
+
+
+def surroundings(node: Node, run: Run) -> list[bytes]:
+    """The arguments for hooks.entering.enter."""
     hosts = bytes(run.hosts_file) if run.hosts_file.exists() else b""
-    return Reply(protocol.OK, [hosts, *_environment(node, run)], descriptors, verify)
+    if not run.policy.containers:
+        return [hosts, b"", *_environment(node, run)]
+    docker_host = b"DOCKER_HOST=unix://" + bytes(paths.PROXY_SOCKET)
+    return [hosts, bytes(paths.PROXY_LINK), docker_host, *_environment(node, run)]
 
 
 def _let_in(node: Node, run: Run) -> None:

@@ -35,7 +35,8 @@ async def make_link(node: Node, run: Run, namespace: Path | None) -> links.Link:
     assert link
     if run.link_ready:
         meter.read_traffic(run)
-        usage = run.usage | (run.earlier_links + (links.traffic(link.name) or Usage()))
+        traffic = links.traffic(link.name)
+        usage = run.earlier_links + traffic if traffic else run.usage
         run.earlier_links = Usage(usage.network_in, usage.network_out, usage.packets_in, usage.packets_out)
         run.link_ready = False
         journal.save(run)
@@ -47,7 +48,7 @@ async def make_link(node: Node, run: Run, namespace: Path | None) -> links.Link:
         if link.bridge not in node.bridges:
             node.bridges.add(link.bridge)
             await ensure_firewall(node)
-        await bridging.join(node, run, namespace)
+        await bridging.join(node, run)
     assert run.link  # perhaps with an address now
     if namespace:
         await asyncio.to_thread(links.configure_inside, run.link, namespace)
@@ -68,7 +69,7 @@ def count_at_sockets(node: Node, run: Run) -> None:
     """For a job that has no link of ours."""
     if run.mode == "host":
         run.host_address = node.uplink.address
-    if unapplied := run.policy.restrictions + ["traffic classes"] * bool(run.policy.classes):
+    if unapplied := run.network_rules:
         run.add_gap(f"not applied in {run.mode} mode: {', '.join(unapplied)}")
     if UNIFIED not in node.layout.mounts:
         run.add_gap("traffic without a namespace is counted only where cgroup v2 is mounted")

@@ -10,6 +10,7 @@
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/capability.h>
 #include <sched.h>
 #include <stdio.h>
@@ -24,7 +25,7 @@
 
 struct reply {
     int connection, descriptor;
-    char fields[4096]; /* a word and its argument, each ended by NUL */
+    char fields[4096]; /* a word and its arguments, each ended by NUL */
 };
 
 static int exchange(struct reply *reply, const char *verb, const char *first, const char *second)
@@ -55,8 +56,8 @@ static int exchange(struct reply *reply, const char *verb, const char *first, co
     if (control.header.cmsg_type == SCM_RIGHTS && control.header.cmsg_len == CMSG_LEN(sizeof(int)))
         memcpy(&reply->descriptor, CMSG_DATA(&control.header), sizeof(int));
     length = ntohl(length);
-    if (length > sizeof reply->fields - 2)
-        length = sizeof reply->fields - 2;
+    if (length > sizeof reply->fields - 3)
+        length = sizeof reply->fields - 3;
     return recv(reply->connection, reply->fields, length, MSG_WAITALL) == (ssize_t)length ? 0 : -1;
 }
 
@@ -74,12 +75,18 @@ static struct reply ask(const char *verb, const char *first, const char *second)
 
 static int join(int network, const char *hosts)
 {
+    const char *docker = hosts + strlen(hosts) + 1;
     if (setns(network, CLONE_NEWNET))
         return -1;
-    if (!*hosts)
+    if (!*hosts && !*docker)
         return 0;
-    return unshare(CLONE_NEWNS) || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) ||
-           mount(hosts, "/etc/hosts", NULL, MS_BIND, NULL);
+    if (unshare(CLONE_NEWNS) || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL))
+        return -1;
+    if (*docker) { /* as in namespace.py; the numbers are OPEN_TREE_CLONE and MOVE_MOUNT_F_EMPTY_PATH */
+        long tree = syscall(SYS_open_tree, AT_FDCWD, docker, 1 | AT_SYMLINK_NOFOLLOW | O_CLOEXEC);
+        syscall(SYS_move_mount, tree, "", AT_FDCWD, "/var/run/docker.sock", 4);
+    }
+    return *hosts && mount(hosts, "/etc/hosts", NULL, MS_BIND, NULL);
 }
 
 int main(int argc, char **argv, char **envp)

@@ -3,10 +3,15 @@
 import ctypes
 import os
 
+from .protocol import DOCKER_SOCKET
+
 CLONE_NEWNS = 0x00020000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWNET = 0x40000000
-MS_BIND = 0x1000
+MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+SYS_OPEN_TREE, SYS_MOVE_MOUNT = 428, 429  # Linux 5.2, and the same on all processors
+AT_FDCWD, AT_SYMLINK_NOFOLLOW = -100, 0x100
+OPEN_TREE_CLONE, MOVE_MOUNT_F_EMPTY_PATH = 1, 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -45,11 +50,20 @@ def create() -> None:
             file.write(text.encode())
 
 
-def join(network: int, user: int, hosts: bytes) -> None:
-    """Enter the namespaces, and see `hosts`, if given, as /etc/hosts. The next exec drops the capabilities."""
-    setns(user, CLONE_NEWUSER)
+def join(descriptors: list[int], hosts: bytes, docker: bytes) -> None:
+    """Enter a network namespace, through its user namespace if that is given too. An exec drops the capabilities."""
+    network, *user = descriptors
+    if user:
+        setns(user[0], CLONE_NEWUSER)
     setns(network, CLONE_NEWNET)
+    if not hosts and not docker:
+        return
+    unshare(CLONE_NEWNS)
+    if not user:  # else all mounts are slaves already: the host's arrive, and ours stay here
+        check(_libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_SLAVE), None), "mount")
     if hosts:
-        # Under a new user namespace all mounts become slaves: the host's arrive, and ours stay here.
-        unshare(CLONE_NEWNS)
         bind_mount(hosts, b"/etc/hosts")
+    if docker:  # a symbolic link, which plain mount would follow to a socket that a restarted daemon replaces
+        tree = _libc.syscall(SYS_OPEN_TREE, AT_FDCWD, docker, OPEN_TREE_CLONE | AT_SYMLINK_NOFOLLOW | os.O_CLOEXEC)
+        # Where this fails, as when dockerd is away, DOCKER_HOST still leads there.
+        _libc.syscall(SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, DOCKER_SOCKET.encode(), MOVE_MOUNT_F_EMPTY_PATH)

@@ -3,6 +3,10 @@
 import _signal  # type: ignore[import-not-found]
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
 
 def original_environment() -> dict[bytes, bytes]:
     """The environment that we were started with; Python has since put LC_CTYPE into `os.environ`."""
@@ -14,7 +18,7 @@ def original_environment() -> dict[bytes, bytes]:
         return dict(os.environb)
 
 
-def become(argv: list[bytes], environment: dict[bytes, bytes]) -> None:
+def become(argv: list[bytes], environment: dict[bytes, bytes]) -> "NoReturn":
     """Exec `argv`; returns only by raising OSError."""
     # Python ignores SIGXFSZ and SIGPIPE, and an exec passes that on. So does the starter, but only for SIGPIPE.
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)

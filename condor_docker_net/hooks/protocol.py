@@ -10,6 +10,10 @@ SOCKET = "/run/condor_docker_net/daemon.sock"
 LIBEXEC = "/usr/libexec/condor_docker_net"
 ENTER_HELPER = LIBEXEC + "/enter"
 DOCKER_NETWORK = "condor_docker_net"
+DOCKER_SOCKET = "/var/run/docker.sock"
+RUN_LABEL = "condor_docker_net.run"  # on a job's containers and networks, and as an option of their endpoints
+GUEST_OPTION = "condor_docker_net.guest"  # on the endpoint of a container that a job starts, with its ports
+REACH_LABEL = "condor_docker_net.reach"  # on a network that we closed off: "open" if the job had not done so
 HOOK_KEYWORD = "CONDOR_DOCKER_NET"
 # With this variable set the drop-ins skip themselves, which shows the configuration as the site wrote it.
 SITE_VIEW = "CONDOR_DOCKER_NET_SITE_VIEW"

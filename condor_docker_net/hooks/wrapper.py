@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from . import ad, client, process, protocol
+from . import ad, client, entering, process, protocol
 from .site import Site
 
 _PATIENCE_SECONDS = 3
@@ -30,12 +30,11 @@ def main() -> int:
             time.sleep(3600)  # the daemon has told the starter to evict us
         return 1
     if word == protocol.HELPER:
-        argv, environment = _through_helper(argv, environment)
+        argv, environment = entering.through_helper(argv, environment)
     try:
         process.become(argv, environment)
     except OSError as error:
         return cannot_execute(argv[0], error.errno or 0)
-    return 0
 
 
 def _as_the_site_would(site: Site, argv: list[bytes], environment: dict[bytes, bytes]) -> list[bytes]:
@@ -75,23 +74,9 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
             time.sleep(_PATIENCE_SECONDS)  # the daemon is busy, or is being replaced
         else:
             break
-    if reply.descriptors:
-        from . import namespace
-
-        network, user = reply.descriptors
-        namespace.join(network, user, hosts=reply.arguments[0])
-    reply.connection.close()  # the daemon now checks where we are
     if reply.word in (protocol.OK, protocol.HELPER):
-        _add_variables(environment, reply.arguments[1:])
+        entering.enter(reply, environment)
     return reply.word, reply.text
-
-
-def _add_variables(environment: dict[bytes, bytes], entries: list[bytes]) -> None:
-    """Apptainer passes on only what has its prefix, and the starter uses that for a container job alone."""
-    prefixes = [b"", *({b"APPTAINERENV_", b"SINGULARITYENV_"} & {name[: name.find(b"_") + 1] for name in environment})]
-    for entry in entries:
-        name, _, value = entry.partition(b"=")
-        environment.update({prefix + name: value for prefix in prefixes})
 
 
 def _offer_namespace() -> str:
@@ -125,15 +110,6 @@ def _report(reason: str, is_session: bool) -> tuple[bytes, str]:
     while (word := client.ask(b"failed", os.fsencode(reason[:500]), patience=float("inf")).word) == protocol.REFUSED:
         time.sleep(_PATIENCE_SECONDS)
     return word, reason
-
-
-def _through_helper(argv: list[bytes], environment: dict[bytes, bytes]) -> tuple[list[bytes], dict[bytes, bytes]]:
-    """Executing a file with a capability strips variables and caps the stack; the helper restores both."""
-    import resource
-
-    stack = str(resource.getrlimit(resource.RLIMIT_STACK)[0]).encode()
-    hidden = {b"_" + name: value for name, value in environment.items()}
-    return [protocol.ENTER_HELPER.encode(), stack, *argv], hidden
 
 
 def cannot_execute(program: bytes, number: int) -> int:

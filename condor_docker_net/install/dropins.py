@@ -128,7 +128,9 @@ SYSTEM_PERIODIC_HOLD_DockerNet_REASON = {reason}
 """,
         """\
 # A job with such a request would match nowhere, and wait forever.
-SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNetRate
+SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNetRate DockerNetVLAN
+SYSTEM_PERIODIC_HOLD_DockerNetVLAN = JobStatus == 1 && isString(RequestedVLAN)
+SYSTEM_PERIODIC_HOLD_DockerNetVLAN_REASON = "RequestedVLAN is not a number; mend it with condor_qedit"
 SYSTEM_PERIODIC_HOLD_DockerNetRate = JobStatus == 1 && (isError(RequestBandwidth < 0) || RequestBandwidth < 0)
 SYSTEM_PERIODIC_HOLD_DockerNetRate_REASON = "RequestBandwidth is not a number of Mb/s; mend it with condor_qedit"
 

@@ -15,7 +15,7 @@ UNIT_DIRECTORY = Path("/etc/systemd/system")
 SERVICE = "condor_docker_net.service"
 SOCKETS = ("condor_docker_net.socket", "condor_docker_net-driver.socket")
 FIREWALLD_ZONE = Path("/etc/firewalld/zones/condor_docker_net.xml")
-_HOOKS = ("prepare", "wrapper", "docker", "finish", "cron", "probe")
+_HOOKS = ("prepare", "wrapper", "docker", "finish", "cron", "probe", "docker-proxy")
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def hooks(host: Host) -> list[File]:
         File(paths.LIBEXEC / "hooks" / source.name, source.read_text(), is_code=True)
         for source in sorted(sources, key=lambda source: source.name)
     ]
-    entries = [(name, name, "") for name in _HOOKS]
+    entries = [(name, name.replace("-", "_"), "") for name in _HOOKS]
     entries += [(dropins.site_hook_name(kind), "site_hook", repr(kind.encode())) for kind in SITE_HOOKS]
     for name, module, argument in entries:
         script = (
@@ -104,7 +104,10 @@ OOMScoreAdjust=-500
 [Install]
 WantedBy=multi-user.target
 """
-    listeners = ((paths.SOCKET, "hooks", "0666"), (paths.DRIVER_SOCKET, "Docker network driver", "0600"))
+    listeners = (
+        (f"{paths.SOCKET}\nListenStream={paths.PROXY_SOCKET}", "hooks and jobs", "0666"),
+        (str(paths.DRIVER_SOCKET), "Docker network driver", "0600"),
+    )
     sockets = [
         f"""\
 [Unit]

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..hooks.protocol import DOCKER_NETWORK
+from ..hooks.protocol import DOCKER_NETWORK, RUN_LABEL
 
-RUN_OPTION = "condor_docker_net.run"
 _NETWORK = ("--network", "--net")
 _CGROUP_PARENT = "--cgroup-parent"
 # All other options of `docker create` take a value.
@@ -43,7 +42,7 @@ class Create:
 
 
 def our_network(run_id: str) -> str:
-    return f"name={DOCKER_NETWORK},driver-opt={RUN_OPTION}={run_id}"
+    return f"name={DOCKER_NETWORK},driver-opt={RUN_LABEL}={run_id}"
 
 
 def parse(arguments: list[str]) -> Create:

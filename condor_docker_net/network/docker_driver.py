@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, Protocol
 
 from ..errors import Error
-from .docker_arguments import RUN_OPTION
+from ..hooks.protocol import GUEST_OPTION, RUN_LABEL
 from .links import GATEWAY6, Link
 
 log = logging.getLogger(__name__)
@@ -21,9 +21,10 @@ _TIMEOUT_SECONDS = 60
 class Endpoints(Protocol):
     """Called in the driver's threads. Docker repeats a request that got no answer, so each is safe to repeat."""
 
-    def create(self, run_id: str, endpoint: str) -> Link: ...
+    def create(self, run_id: str, endpoint: str, guest_ports: str | None) -> Link: ...
     def join(self, endpoint: str, namespace: str) -> Link: ...
     def leave(self, endpoint: str) -> None: ...
+    def delete(self, endpoint: str) -> None: ...
 
 
 def answer(method: str, request: dict[str, Any], endpoints: Endpoints) -> dict[str, Any]:
@@ -33,7 +34,8 @@ def answer(method: str, request: dict[str, Any], endpoints: Endpoints) -> dict[s
         case "GetCapabilities":
             return {"Scope": "local", "ConnectivityScope": "local"}
         case "CreateEndpoint":
-            link = endpoints.create(str((request["Options"] or {}).get(RUN_OPTION)), request["EndpointID"])
+            options = request["Options"] or {}
+            link = endpoints.create(str(options.get(RUN_LABEL)), request["EndpointID"], options.get(GUEST_OPTION))
             interface = {"Address": f"{link.address}/{link.prefix}"}
             if link.address6:
                 interface["AddressIPv6"] = f"{link.address6}/128"
@@ -52,7 +54,8 @@ def answer(method: str, request: dict[str, Any], endpoints: Endpoints) -> dict[s
             }
         case "Leave":
             endpoints.leave(request["EndpointID"])
-    # That includes DeleteEndpoint: the link stays until its counters have been read.
+        case "DeleteEndpoint":
+            endpoints.delete(request["EndpointID"])
     return {}
 
 

@@ -1,15 +1,20 @@
 """What we ask of dockerd."""
 
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import docker
 
 from ..errors import Error
-from ..hooks.protocol import DOCKER_NETWORK
+from ..hooks.protocol import DOCKER_NETWORK, REACH_LABEL, RUN_LABEL
 
 _TIMEOUT_SECONDS = 60
+_NAME = re.compile(r"/?[A-Za-z0-9][\w.-]{0,254}", re.ASCII)
+
+# What a container reaches through one of its networks.
+OPEN, SEALED, FOREIGN = "open", "sealed", "foreign"  # what its job does; nothing more; what we do not control
 
 
 @contextlib.contextmanager
@@ -37,3 +42,74 @@ def ensure_network() -> None:
             return
     if driver != DOCKER_NETWORK:
         raise Error(f"the Docker network {DOCKER_NETWORK} has the driver {driver}; remove that network")
+
+
+def _inspect(api: Any, name: str) -> Any:
+    """None if there is no such container. A name becomes part of a URL, so nothing else may pass for one."""
+    try:
+        return api.inspect_container(name.lstrip("/")) if _NAME.fullmatch(name) else None
+    except docker.errors.NotFound:
+        return None
+
+
+def running_container(name: str) -> tuple[str, int]:
+    """Its id and its first process."""
+    with _engine(f"look for the container {name[:100]}") as api:
+        found = _inspect(api, name)
+    if not found or not found["State"]["Pid"]:
+        raise Error(f"no container {name[:100]!r} is running")
+    return found["Id"], found["State"]["Pid"]
+
+
+def stopped_under(name: str) -> str | None:
+    """The cgroup parent of a container that is not running."""
+    with _engine(f"look for the container {name[:100]}") as api:
+        found = _inspect(api, name)
+    return found["HostConfig"]["CgroupParent"] if found and not found["State"]["Pid"] else None
+
+
+def reach(network: str) -> str:
+    if network in ("default", "none"):
+        return OPEN if network == "default" else SEALED
+    with _engine(f"look at the network {network[:100]}") as api:
+        if network.startswith("container:"):
+            other = _inspect(api, network.removeprefix("container:"))
+            names = set(other["NetworkSettings"]["Networks"]) if other else {"none"}
+            return SEALED if names & {DOCKER_NETWORK, "none"} else FOREIGN
+        try:
+            found = api.inspect_network(network) if _NAME.fullmatch(network) else None
+        except docker.errors.NotFound:
+            found = None
+    # Docker itself refuses to start a container on a network that is not there.
+    return SEALED if not found else str((found["Labels"] or {}).get(REACH_LABEL, FOREIGN))
+
+
+def containers_of(run_id: str) -> dict[str, str]:
+    """The containers that have a run's label, each with its cgroup parent."""
+    with _engine("list the job's containers") as api:
+        listed = api.containers(all=True, filters={"label": f"{RUN_LABEL}={run_id}"})
+        found = filter(None, (_inspect(api, entry["Id"]) for entry in listed))
+        return {entry["Id"]: entry["HostConfig"]["CgroupParent"] for entry in found}
+
+
+def kill(container: str) -> None:
+    """Unlike a signal, this also keeps Docker from restarting it. Safe to repeat."""
+    with _engine(f"stop the container {container[:12]}") as api, contextlib.suppress(docker.errors.APIError):
+        api.kill(container)
+
+
+def remove(containers: Iterable[str], run_id: str) -> None:
+    """And the run's networks. Safe to repeat."""
+    with _engine("remove the job's containers") as api:
+        for container in containers:
+            try:
+                api.remove_container(container, force=True, v=True)
+            except docker.errors.APIError as error:
+                if error.status_code == 409:  # Docker is at it, for --rm
+                    with contextlib.suppress(docker.errors.NotFound):
+                        api.wait(container, timeout=_TIMEOUT_SECONDS, condition="removed")
+                elif error.status_code != 404:
+                    raise
+        for network in api.networks(filters={"label": f"{RUN_LABEL}={run_id}"}):
+            with contextlib.suppress(docker.errors.APIError):  # another's container uses it
+                api.remove_network(network["Id"])

@@ -18,8 +18,8 @@ NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS = 1, 2
 _NLA_TYPE_MASK = 0x3FFF
 _MESSAGE = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
-_NFGENMSG = bytes([NFPROTO_NETDEV, 0, 0, 0])
-_ETHERNET_HEADER = 14
+_NFGENMSG = struct.Struct("B3x")
+ETHERNET_HEADER = 14
 PACKETS = ".packets"
 
 
@@ -29,14 +29,22 @@ def read(table: str, policy: Policy) -> dict[str, int]:
     Empty if there is no such table.
     """
     counts = {}
-    for fields in _objects(table):
-        name = fields[NFTA_OBJ_NAME].rstrip(b"\0").decode()
-        if name.startswith("n_"):
-            name, data = name[2:], dict(_records(fields[NFTA_OBJ_DATA], _ATTRIBUTE))
-            size, packets = (int.from_bytes(data[key], "big") for key in (NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS))
-            counts[name] = size + packets * _ETHERNET_HEADER * filters.lacks_header(name, policy)
-            counts[name + PACKETS] = packets
+    for name, (size, packets) in named(NFPROTO_NETDEV, table).items():
+        counts[name] = size + packets * ETHERNET_HEADER * filters.lacks_header(name, policy)
+        counts[name + PACKETS] = packets
     return counts
+
+
+def named(family: int, table: str) -> dict[str, tuple[int, int]]:
+    """Bytes and packets of the counters that are called n_NAME."""
+    counters = {}
+    for fields in _objects(family, table):
+        name = fields[NFTA_OBJ_NAME].rstrip(b"\0").decode(errors="replace")
+        data = dict(_records(fields[NFTA_OBJ_DATA], _ATTRIBUTE))
+        if name.startswith("n_"):
+            size, packets = (int.from_bytes(data.get(key, b"")) for key in (NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS))
+            counters[name[2:]] = size, packets
+    return counters
 
 
 def by_class(counts: Mapping[str, int], direction: str, policy: Policy, total: int) -> dict[str, int]:
@@ -50,9 +58,10 @@ def by_class(counts: Mapping[str, int], direction: str, policy: Policy, total: i
     return shares | {OUTSIDE: total - sum(shares.values())} if shares else {}
 
 
-def _objects(table: str) -> Iterator[dict[int, bytes]]:
+def _objects(family: int, table: str) -> Iterator[dict[int, bytes]]:
     name = table.encode() + b"\0"
-    body = _NFGENMSG + _ATTRIBUTE.pack(_ATTRIBUTE.size + len(name), NFTA_OBJ_TABLE) + name + bytes(-len(name) % 4)
+    attribute = _ATTRIBUTE.pack(_ATTRIBUTE.size + len(name), NFTA_OBJ_TABLE) + name + bytes(-len(name) % 4)
+    body = _NFGENMSG.pack(family) + attribute
     kind = NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETOBJ
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netlink:
         netlink.send(_MESSAGE.pack(_MESSAGE.size + len(body), kind, NLM_F_REQUEST | NLM_F_DUMP, 0, 0) + body)
@@ -60,7 +69,7 @@ def _objects(table: str) -> Iterator[dict[int, bytes]]:
             for kind, payload in _records(netlink.recv(1 << 16), _MESSAGE):
                 if kind in (NLMSG_DONE, NLMSG_ERROR):
                     return
-                yield dict(_records(payload[len(_NFGENMSG) :], _ATTRIBUTE))
+                yield dict(_records(payload[_NFGENMSG.size :], _ATTRIBUTE))
 
 
 def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:

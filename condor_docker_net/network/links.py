@@ -4,6 +4,7 @@ import contextlib
 import errno
 import re
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ JOB_MAC = "02:63:64:6e:00:02"  # each link is a network of its own, so all can u
 _PORT_MAC = "fe:ff:ff:ff:ff:ff"  # a bridge without an address of its own takes its lowest port's
 JOB_NAME = "eth0"
 _LOOPBACK_INDEX = 1
+_CARRIER_SECONDS = 2
 
 RT_SCOPE_LINK = 253
 NUD_PERMANENT = 0x80
@@ -87,12 +89,12 @@ def netlink_to(operation: str) -> Iterator[Any]:
         raise Error(f"cannot {operation}: {error}") from None
 
 
-def create(link: Link, alias: str, namespace: Path | None) -> None:
+def create(link: Link, alias: str, namespace: Path | None, name_there: str = JOB_NAME) -> None:
     """Make the pair and set up the host's end. The job's end goes into the namespace, if there is one yet."""
     with netlink_to(f"make the interface {link.name}") as netlink, contextlib.ExitStack() as stack:
         peer: dict[str, object] = {"ifname": link.peer, "address": link.mac, "mtu": link.mtu}
         if namespace:
-            peer |= {"ifname": JOB_NAME, "net_ns_fd": stack.enter_context(namespaces.opened(namespace))}
+            peer |= {"ifname": name_there, "net_ns_fd": stack.enter_context(namespaces.opened(namespace))}
         mac = _PORT_MAC if link.bridge else _HOST_MAC
         netlink.link("add", ifname=link.name, kind="veth", address=mac, mtu=link.mtu, peer=peer)
         index = socket.if_nametoindex(link.name)
@@ -101,7 +103,7 @@ def create(link: Link, alias: str, namespace: Path | None) -> None:
         if link.bridge:
             return
         # ip address add 169.254.1.1 peer ADDRESS/32 scope link: the gateway and the route to the job in one.
-        netlink.addr("add", index=index, local=GATEWAY, address=link.address, prefixlen=32, scope=RT_SCOPE_LINK)
+        netlink.addr("add", index=index, local=link.gateway, address=link.address, prefixlen=32, scope=RT_SCOPE_LINK)
         _add_neighbour(netlink, index, link.address, JOB_MAC)
         if link.address6:
             netlink.addr("add", index=index, address=GATEWAY6, prefixlen=64, flags=IFA_F_NODAD)
@@ -118,11 +120,15 @@ def ensure_ifb(link: Link) -> None:
 
 
 def raise_job_end(link: Link, namespace: Path | None) -> str:
-    """Bring the job's end up as it is, for DHCP. Returns its name."""
+    """Bring the job's end up as it is, on a bridge. Returns its name."""
     name = JOB_NAME if namespace else link.peer
     with namespaces.inside(namespace), netlink_to(f"bring up the job's end of {link.name}") as netlink:
         _silence_ipv6(name, enabled=False)
         netlink.link("set", index=socket.if_nametoindex(name), state="up")
+    # A bridge drops a port's packets until the kernel has worked off the news of its carrier.
+    deadline = time.monotonic() + _CARRIER_SECONDS
+    while Path("/sys/class/net", link.name, "operstate").read_text() != "up\n" and time.monotonic() < deadline:
+        time.sleep(0.005)
     return name
 
 

@@ -12,7 +12,7 @@ from ..hooks.namespace import CLONE_NEWNET
 
 NS_GET_USERNS = 0xB701
 MNT_DETACH = 2
-_OWN = "/proc/thread-self/ns/net"
+OWN = "/proc/thread-self/ns/net"
 _TCP_LISTEN = "0A"
 
 
@@ -26,11 +26,11 @@ def of_process(pid: int) -> Path:
 
 
 def is_ours(pid: int) -> bool:
-    return identity(of_process(pid)) == identity(_OWN)
+    return identity(of_process(pid)) == identity(OWN)
 
 
 def is_pinned(path: Path) -> bool:
-    return path.exists() and identity(path)[0] == identity(_OWN)[0]
+    return path.exists() and identity(path)[0] == identity(OWN)[0]
 
 
 @contextlib.contextmanager
@@ -44,7 +44,7 @@ def opened(path: str | Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _returning() -> Iterator[None]:
-    with opened(_OWN) as home:
+    with opened(OWN) as home:
         try:
             yield
         finally:
@@ -69,7 +69,7 @@ def pin(descriptor: int | None, path: Path) -> None:
     with _returning():
         if descriptor is None:
             namespace.unshare(CLONE_NEWNET)
-        source = _OWN if descriptor is None else f"/proc/self/fd/{descriptor}"
+        source = OWN if descriptor is None else f"/proc/self/fd/{descriptor}"
         namespace.bind_mount(source.encode(), bytes(path))
 
 

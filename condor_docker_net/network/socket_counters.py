@@ -5,49 +5,25 @@ all of it outlives the daemon and ends with the cgroup. The programs are a dozen
 here because the alternatives need a compiler on every node.
 """
 
-import contextlib
 import ctypes
 import os
-import platform
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
+from .. import bpf
 from ..errors import Error
-from ..hooks.namespace import check
 from ..values import Usage
 
-SYS_BPF = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
-BPF_MAP_CREATE, BPF_MAP_LOOKUP_ELEM, BPF_PROG_LOAD, BPF_PROG_ATTACH = 0, 1, 5, 8
+BPF_MAP_CREATE, BPF_MAP_LOOKUP_ELEM, BPF_PROG_LOAD = 0, 1, 5
 BPF_MAP_GET_FD_BY_ID, BPF_OBJ_GET_INFO_BY_FD = 14, 15
 BPF_MAP_TYPE_ARRAY = 2
 BPF_PROG_TYPE_CGROUP_SKB = 8
 BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS = 0, 1
-BPF_F_ALLOW_MULTI = 2
 BPF_PSEUDO_MAP_VALUE = 2
 
 _SKB_LEN, _SKB_IFINDEX = 0, 40  # offsets in struct __sk_buff
 _LOOPBACK_INDEX = 1
 _COUNTERS = struct.Struct("=4Q")  # bytes in, bytes out, packets in, packets out
-
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _bpf(command: int, layout: str, *fields: int) -> int:
-    attributes = struct.pack("=" + layout, *fields)
-    buffer = ctypes.create_string_buffer(attributes, 128)
-    number = SYS_BPF.get(platform.machine(), -1)
-    result: int = _libc.syscall(ctypes.c_long(number), ctypes.c_long(command), buffer, ctypes.c_long(128))
-    check(result, "bpf")
-    return result
-
-
-@contextlib.contextmanager
-def _closing(descriptor: int) -> Iterator[int]:
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 def _program(map_fd: int, direction: int) -> bytes:
@@ -73,17 +49,18 @@ def attach(cgroup: Path) -> int:
     """Count from now on, in a v2 cgroup and all below it. Returns the id of the map."""
     try:
         with (
-            _closing(_bpf(BPF_MAP_CREATE, "4I", BPF_MAP_TYPE_ARRAY, 4, _COUNTERS.size, 1)) as counters,
-            _closing(os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)) as target,
+            bpf.closing(bpf.call(BPF_MAP_CREATE, "4I", BPF_MAP_TYPE_ARRAY, 4, _COUNTERS.size, 1)) as counters,
+            bpf.closing(os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)) as target,
         ):
             for direction in (BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS):
                 text = _program(counters, direction)
                 code, no_licence = ctypes.create_string_buffer(text), ctypes.create_string_buffer(1)
                 pointers = ctypes.addressof(code), ctypes.addressof(no_licence)
-                with _closing(_bpf(BPF_PROG_LOAD, "2I2Q", BPF_PROG_TYPE_CGROUP_SKB, len(text) // 8, *pointers)) as fd:
-                    _bpf(BPF_PROG_ATTACH, "4I", target, fd, direction, BPF_F_ALLOW_MULTI)
+                program = bpf.call(BPF_PROG_LOAD, "2I2Q", BPF_PROG_TYPE_CGROUP_SKB, len(text) // 8, *pointers)
+                with bpf.closing(program) as fd:
+                    bpf.attach(target, fd, direction)
             info = (ctypes.c_uint32 * 2)()  # struct bpf_map_info begins with the type and the id
-            _bpf(BPF_OBJ_GET_INFO_BY_FD, "2IQ", counters, ctypes.sizeof(info), ctypes.addressof(info))
+            bpf.call(BPF_OBJ_GET_INFO_BY_FD, "2IQ", counters, ctypes.sizeof(info), ctypes.addressof(info))
             return int(info[1])
     except OSError as error:
         raise Error(f"cannot count at the sockets of {cgroup}: {error.strerror}") from None
@@ -92,8 +69,8 @@ def attach(cgroup: Path) -> int:
 def traffic(map_id: int) -> Usage | None:
     key, value = ctypes.c_uint32(0), ctypes.create_string_buffer(_COUNTERS.size)
     try:
-        with _closing(_bpf(BPF_MAP_GET_FD_BY_ID, "I", map_id)) as counters:
-            _bpf(BPF_MAP_LOOKUP_ELEM, "I4x2Q", counters, ctypes.addressof(key), ctypes.addressof(value))
+        with bpf.closing(bpf.call(BPF_MAP_GET_FD_BY_ID, "I", map_id)) as counters:
+            bpf.call(BPF_MAP_LOOKUP_ELEM, "I4x2Q", counters, ctypes.addressof(key), ctypes.addressof(value))
     except OSError:
         return None
     return Usage(*_COUNTERS.unpack(value.raw))

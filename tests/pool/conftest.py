@@ -32,9 +32,10 @@ def pool(running_pool):
     log = "journalctl -u condor_docker_net -o cat" if running_pool.is_vm else "cat /var/log/condor_docker_net/*.log"
     seen = len(running_pool.sh(log))
     yield running_pool
-    running_pool.empty()
-    news = running_pool.sh(log)[seen:]
-    print(news)
+    try:
+        running_pool.empty()
+    finally:
+        print(news := running_pool.sh(log)[seen:])
     assert "Traceback" not in news
 
 
@@ -42,5 +43,6 @@ def pool(running_pool):
 def either_way_in(request, pool):
     """Both values of DOCKER_NET_ENTER must pass the same tests."""
     privileged = request.param == "privileged"
-    with pool.configured("DOCKER_NET_ENTER = privileged", setup=True) if privileged else contextlib.nullcontext():
+    knob = pool.configured("DOCKER_NET_ENTER = privileged", setup=True, name="59-way-in")
+    with knob if privileged else contextlib.nullcontext():
         yield request.param

@@ -105,7 +105,8 @@ def test_without_a_dhcp_server_a_bridged_job_stays_idle_and_the_cause_is_named(p
         job = pool.submit("echo ran", **INBOUND)
         pool.wait("the cause", lambda: "no DHCP server answered" in pool.attempt("condor_docker_net status").stderr)
         job.wait("the queue", lambda ad: ad["JobStatus"] == IDLE)
-        assert pool.run("true")["NetworkMode"] == "nat" and not job.output()
+        assert pool.run("true")["NetworkMode"] == "nat"
+        assert job.records()[0]["network_in"] is None
         pool.empty()
 
 

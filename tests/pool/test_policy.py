@@ -117,6 +117,9 @@ for _ in range(300_000):
 
 
 def test_a_quota_cuts_a_job_off_or_holds_it(pool):
+    def is_final(ad):
+        return ad["DockerNetState"] == "final"
+
     def at_far_host():
         return sum(map(int, pool.sh("cat /sys/class/net/eth0/statistics/[rt]x_bytes", far=True).split()))
 
@@ -125,10 +128,14 @@ def test_a_quota_cuts_a_job_off_or_holds_it(pool):
         cut = pool.submit(FLOOD + "echo survived").succeeded()
         assert 19 * MB < at_far_host() - start < 21 * MB
         hold = {"my_AtQuota": '"hold"'}
-        jobs = [pool.submit(move(500 * MB), universe, **hold) for universe in UNIVERSES for move in (get, put)]
+        jobs = [
+            pool.submit(move(500 * MB) + ": >result", universe, transfer_output_files="result", **hold)
+            for universe in UNIVERSES
+            for move in (get, put)
+        ]
         modest = pool.submit(get(10 * MB) + put(9 * MB), **hold)
         escaping = pool.submit("true", "docker", docker_network_type="host")
-        held = [job.held() for job in jobs]
+        held = [job.held() and job.wait("its totals", is_final, held_is_fine=True) for job in jobs]
         assert modest.succeeded()["NetworkQuotaExceeded"] is False
         assert "DockerNetworkType" in escaping.held()["HoldReason"]
     for ad in (cut, *held):
@@ -160,6 +167,7 @@ def test_a_malformed_request_holds_only_its_job_and_one_we_cannot_serve_waits(po
         "RequestBandwidth": {"request_bandwidth": '"fast"'},
         "Bandwidth": {"request_bandwidth": "-5"},
         "RequestedVLAN": {"my_RequestedVLAN": '"1; flush ruleset"'},
+        "RequestedVLAN = 5000": {"my_RequestedVLAN": 5000},
         "InboundConnectivity": {"my_InboundConnectivity": '"yes"'},
         "web_ContainerPort": {"my_ContainerServiceNames": '"web"'},
         "TARGET.WantMode": {"my_WantMode": '"x\\"; y"'},
@@ -195,12 +203,12 @@ def test_a_vanilla_job_serves_the_far_host_on_a_published_port(pool, either_way_
 @pytest.mark.core
 def test_one_query_ranks_the_slots_by_traffic_and_nothing_stale_stays(pool):
     def ranking():
-        query = "condor_status -constraint 'NetworkRate > 0' -sort '-NetworkRate' -af DockerNetJob NetworkInRate"
+        query = "condor_status -constraint 'NetworkRate > 0' -sort NetworkRate -af DockerNetJob NetworkInRate"
         return {job: int(rate) for job, rate in map(str.split, pool.sh(query).splitlines())}
 
     def settled():
         rows = ranking()
-        return list(rows) == [fast.id, slow.id] and rows == pytest.approx({fast.id: 2.5e6, slow.id: 0.5e6}, rel=0.2)
+        return list(rows) == [slow.id, fast.id] and rows == pytest.approx({fast.id: 2.5e6, slow.id: 0.5e6}, rel=0.2)
 
     slow, fast = (pool.submit(get(2000 * MB), request_bandwidth=megabits) for megabits in (4, 20))
     pool.wait("both rates", settled)
