@@ -17,3 +17,7 @@ PROXY_SOCKET = RUNTIME / "docker.sock"
 PROXY_LINK = RUNTIME / "docker.link"
 DRIVER_SOCKET = Path("/run/docker/plugins") / f"{protocol.DOCKER_NETWORK}.sock"
 LOG = Path("/var/log/condor_docker_net/daemon.log")
+OFFLINE = RUNTIME / "offline.conf"
+DUTIES = Path("/var/lib/condor_docker_net/duties")
+VOLUMES = Path("/var/lib/condor_docker_net-volumes")  # beside the ledger's directory, which users cannot enter
+DEVICE_NODES = Path("/dev/condor_docker_net")  # /run is mounted nodev

@@ -32,14 +32,23 @@ def run_program(*argv: str, stdin: str = "", timeout: float = 60) -> str:
     return done.stdout
 
 
-def replace_file(path: Path, content: bytes, mode: int) -> None:
+def replace_file(path: Path, content: bytes, mode: int, *, durably: bool = False) -> None:
     """Readers see the old content or the new, never a part. HTCondor skips the dot file meanwhile."""
     scratch = path.with_name(f".{path.name}.new")
     try:
         with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             os.fchmod(file.fileno(), mode)
             file.write(content)
+            if durably:
+                file.flush()
+                os.fsync(file.fileno())
         scratch.replace(path)
+        if durably:
+            directory = os.open(path.parent, os.O_RDONLY)
+            try:
+                os.fsync(directory)
+            finally:
+                os.close(directory)
     except OSError:
         scratch.unlink(missing_ok=True)
         raise

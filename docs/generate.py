@@ -13,9 +13,17 @@ TOP = Path(__file__).resolve().parents[1]
 
 def _with_table(page: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> tuple[Path, str]:
     table = "".join(f"| {' | '.join(row)} |\n" for row in (header, ("---",) * len(header), *rows))
+    return _with(page, table)
+
+
+def _with_example(page: str, language: str, example: str) -> tuple[Path, str]:
+    return _with(page, f"```{language}\n{(TOP / 'examples' / example).read_text()}```\n")
+
+
+def _with(page: str, text: str) -> tuple[Path, str]:
     path = TOP / "docs" / page
     between_marks = r"(?s)(?<=<!-- made by generate.py -->\n).*?(?=<!-- end -->)"
-    return path, re.sub(between_marks, lambda _: table, path.read_text())
+    return path, re.sub(between_marks, lambda _: text, path.read_text())
 
 
 def files() -> dict[Path, str]:
@@ -36,6 +44,8 @@ def files() -> dict[Path, str]:
             (TOP / "config.d" / dropins.EP_NAME, dropins.execute_point(Config(), None, {"Bandwidth": "10000"})),
             (TOP / "config.d" / dropins.AP_NAME, dropins.access_point()),
             _with_table("attributes.md", ("attribute", "unit", "meaning"), job),
+            _with_example("hooks.md", "sh", "hooks/finish.d/50-bill"),
+            _with_example("devices.md", "python", "fpga_plugin/fpga_plugin.py"),
             _with_table("slots.md", ("attribute", "unit", "meaning"), rows(attributes.SLOT)),
             _with_table("knobs.md", ("knob", "default", "meaning"), settings),
         ]

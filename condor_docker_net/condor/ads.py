@@ -1,5 +1,6 @@
 """Reading a run's ads. They are the user's: we take literals from them, and evaluate only the admin's policy."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ _MAX_TEXT = 256
 _MAX_NUMBER = 1 << 62
 MAX_SERVICES = 16
 MAX_STALE = 40
+MAX_PRINTED = 16
+_MAX_PRINTED_BYTES = 800
 
 T = TypeVar("T", int, str)
 
@@ -127,3 +130,33 @@ def _services(ad: Any) -> dict[str, int]:
             raise BadRequest(f"ContainerServiceNames lists {name}, but {name}_ContainerPort is not a port number")
         services[name] = port
     return services
+
+
+def assigned(resource: str, slot: Any, ad: Any) -> tuple[str, ...]:
+    """The devices that HTCondor gave the job. A static slot has its share whether or not the job asks."""
+    wanted = evaluate(f"TARGET.Request{resource} > 0", slot, ad) is True
+    return tuple((literal(slot, f"Assigned{resource}", str) or "").replace(",", " ").split()) if wanted else ()
+
+
+def read_printed(text: str, earlier: dict[str, int | float | str]) -> tuple[dict[str, int | float | str], list[str]]:
+    """The attributes that hooks have printed, with this one's; and what it printed that we cannot use."""
+    values, complaints = dict(earlier), []
+    for line in filter(None, map(str.strip, text.removeprefix("\ufeff").splitlines())):
+        name = line.partition("=")[0].strip()
+        ad = _parse(line) if _is_name(name) and len(line.encode()) < _MAX_PRINTED_BYTES else None
+        value = _plain(ad, name) if ad else None
+        if value is None or attributes.is_ours(name):
+            complaints.append(f"{line[:60]!r}, which is not NAME = a plain value, or has one of our names")
+        elif name not in values and len(values) >= MAX_PRINTED:
+            complaints.append(f"more than {MAX_PRINTED} attributes")
+        else:
+            values[name] = value
+    return values, complaints[:2]
+
+
+def _plain(ad: Any, name: str) -> int | float | str | None:
+    try:
+        value = ad.eval(name)
+    except (ValueError, KeyError):
+        return None
+    return value if type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)) else None

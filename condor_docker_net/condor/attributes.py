@@ -148,6 +148,10 @@ def of_adopted(usage: Usage, cpu_seconds: float | None) -> dict[str, int | float
     return {"Adopted" + name: value for name, value in values.items() if value is not None}
 
 
+def is_ours(name: str) -> bool:
+    return any(fnmatchcase(name.lower().removeprefix(FALLBACK_PREFIX.lower()), ours.lower()) for ours in ALL_NAMES)
+
+
 def is_detail(name: str) -> bool:
     return any(fnmatchcase(name.lower(), entry.name.lower()) for entry in DETAILS)
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 
 from ..errors import Error
 from ..hooks.protocol import HOOK_KEYWORD
@@ -30,6 +31,15 @@ class Config:
 
     def is_true(self, name: str) -> bool:
         return self.site.get(name, "").lower() in ("true", "t", "1")
+
+    def offered(self, resource: str) -> list[str]:
+        """The ids of a machine resource."""
+        return re.findall(r"[A-Za-z][^\s,]*", self.effective.get(f"MACHINE_RESOURCE_{resource}", ""))
+
+    def chirp_name(self, name: str) -> str:
+        """The name under which the starter takes an attribute."""
+        patterns = re.findall(r"[^\s,]+", self.effective.get("CHIRP_DELAYED_UPDATE_PREFIX", "").lower())
+        return name if any(fnmatchcase(name.lower(), pattern) for pattern in patterns) else "Chirp" + name
 
     def site_hooks(self, kind: str) -> list[str]:
         """The site's knobs that define a starter hook of this kind."""

@@ -14,6 +14,8 @@ from .per_job import PerJob, per_job
 
 PREFIX = "DOCKER_NET_"
 CLASS_PREFIX = PREFIX + "CLASS_"
+DEVICE_PREFIX = PREFIX + "DEVICE_"
+_RESERVED_RESOURCES = ("CPU", "CPUS", "DISK", "SWAP", "MEM", "MEMORY", "RAM", "GPUS", "BANDWIDTH", "NAMES")
 MODES = ("nat", "none", "host", "bridge")
 
 
@@ -35,9 +37,10 @@ def _policy(default: str, parse: Callable[[str], Any], help: str) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field but the first is the knob DOCKER_NET_<FIELD>."""
+    """Each field but the first two is the knob DOCKER_NET_<FIELD>."""
 
     class_networks: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by resource: the plugin and its arguments
 
     mode: PerJob[str] = _policy("", spelling.one_of(*MODES), "nat, none, host or bridge; undefined: as the job asks")
     bridge: PerJob[str] = _policy("", spelling.interface, "the Linux or Open vSwitch bridge for bridge mode")
@@ -62,6 +65,8 @@ class Settings:
     containers: PerJob[bool] = _policy(
         "false", spelling.boolean, "whether containers that a vanilla job starts are charged to it, and end with it"
     )
+    hook_dir: Path = _knob("/etc/condor_docker_net/hooks", spelling.absolute_path, "where start.d and finish.d are")
+    hook_timeout: float = _knob("30 s", spelling.duration, "time for each hook, and each call of a device plugin")
     subnet: IPv4Network = _knob(
         "198.18.0.0/20", spelling.subnet(4, 30), "where jobs' addresses come from; it must overlap no route"
     )
@@ -95,7 +100,7 @@ class Settings:
     )
 
 
-KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[1:]}
+KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[2:]}
 
 
 def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
@@ -112,9 +117,16 @@ def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
                     errors.append(f"{knob.name} = {text[:200]}: {error}; mend it and run condor_reconfig")
         return values
 
-    names = filter(re.compile(CLASS_PREFIX).match, config)
-    classes = take({name.removeprefix(CLASS_PREFIX).lower(): Knob(name, "", spelling.networks, "") for name in names})
-    settings = Settings(classes, **take(KNOBS))
+    def family(prefix: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+        names = (name for name in sorted(config) if re.fullmatch(prefix + r"\w+", name))
+        return take({name.removeprefix(prefix): Knob(name, "", parse, "") for name in names})
+
+    classes = {name.lower(): networks for name, networks in family(CLASS_PREFIX, spelling.networks).items()}
+    devices = family(DEVICE_PREFIX, spelling.command)
+    for name in sorted(devices):
+        if name in _RESERVED_RESOURCES or not re.fullmatch(r"[A-Z]\w+", name):
+            errors.append(f"{DEVICE_PREFIX}{name} = {' '.join(devices.pop(name))}: expected another name")
+    settings = Settings(classes, devices, **take(KNOBS))
     for key, used in (("classes", settings.classes.constant), ("egress", class_names(settings.egress.constant))):
         for name in sorted(set(used or ()) - classes.keys()):
             errors.append(f"{KNOBS[key].name} = {config[KNOBS[key].name].strip()[:200]}: {undefined_class(name)}")
@@ -134,7 +146,7 @@ def unknown(config: Mapping[str, str]) -> list[str]:
     names = [knob.name for knob in KNOBS.values()]
     complaints = []
     for name in sorted(config):
-        if name.startswith(PREFIX) and not name.startswith(CLASS_PREFIX) and name not in names:
+        if name.startswith(PREFIX) and not name.startswith((CLASS_PREFIX, DEVICE_PREFIX)) and name not in names:
             near = difflib.get_close_matches(name, names, n=1, cutoff=0.85)
             remedy = f"did you mean {near[0]}?" if near else "remove it"
             complaints.append(f"{name} is not a knob of this version and has no effect; {remedy}")

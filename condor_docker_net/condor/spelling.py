@@ -144,6 +144,12 @@ def absolute_path(text: str) -> Path:
     return path
 
 
+def command(text: str) -> tuple[str, ...]:
+    if not (words := re.findall(r"[^\s,\"']+", text)):
+        raise ValueError("expected the name of a device plugin, and its arguments")
+    return tuple(words)
+
+
 def interface(text: str) -> str:
     if not re.fullmatch(r"\w[\w.-]{0,14}", name := bare(text), re.ASCII):
         raise ValueError("expected the name of an interface")

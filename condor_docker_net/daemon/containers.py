@@ -1,15 +1,15 @@
 """Connecting Docker jobs: Docker makes the namespace, and asks us, its network driver, for the link."""
 
 import asyncio
-import contextlib
 import time
 from pathlib import Path, PurePosixPath
 
 from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
+from ..devices import Runtime
 from ..hooks.protocol import DOCKER_NETWORK
 from ..network import docker_arguments, docker_engine, namespaces
-from . import journal, publishing, wiring
+from . import allocating, granting, hook_running, journal, meter, publishing, wiring
 from .node import Node
 from .run import Run
 
@@ -34,7 +34,10 @@ async def create(node: Node, run: Run, arguments: list[str]) -> list[str]:
     journal.save(run)
     if run.mode in ("nat", "bridge"):
         await ensure_network(node)
-    return request.amended(cgroup_parent, network)
+    await allocating.allocate(node, run, Runtime.DOCKER)
+    if run.mode not in ("nat", "bridge"):  # else when Docker joins our network
+        await hook_running.start(node, run, None)
+    return [*granting.for_docker(run), *request.amended(cgroup_parent, network)]
 
 
 def refuse(arguments: list[str]) -> list[str]:
@@ -90,6 +93,8 @@ async def mind_gate(run: Run, parent: Parent, keeper: Parent) -> None:
     deadline = time.monotonic() + _START_SECONDS
     try:
         while run.ended is None and gate.is_closed(parent) and not gate.catch(parent, keeper):
+            if run.lock.locked():  # the admin's hooks take their time
+                deadline = time.monotonic() + _START_SECONDS
             if time.monotonic() > deadline:
                 raise TimeoutError("the container was slow to start")
             await asyncio.sleep(_POLL_SECONDS)
@@ -104,13 +109,26 @@ async def adopt_namespace(run: Run) -> None:
 
     Docker 26 makes the namespace only after Join, and tells us nothing more; so watch for it.
     """
-    namespace = Path(run.container_namespace or "")
     deadline = time.monotonic() + _START_SECONDS
     while run.ended is None and run.container_namespace and time.monotonic() < deadline:
-        with contextlib.suppress(OSError):
-            if namespaces.is_pinned(namespace):
-                with namespaces.opened(namespace) as descriptor:
-                    namespaces.pin(descriptor, run.namespace)
-                wiring.open_loopback(run, run.namespace)
-                return
+        if await take_namespace(run):
+            return
         await asyncio.sleep(_POLL_SECONDS)
+
+
+async def take_namespace(run: Run) -> bool:
+    """False if it is not there yet."""
+    namespace = Path(run.container_namespace or "")
+    try:
+        if not namespaces.is_pinned(namespace):
+            return False
+        with namespaces.opened(namespace) as descriptor:
+            if not namespaces.is_pinned(run.namespace) or not namespace.samefile(run.namespace):
+                meter.read_traffic(run)
+                await asyncio.to_thread(granting.take_interfaces_back, run)  # from before a checkpoint
+                namespaces.pin(descriptor, run.namespace)
+    except OSError:
+        return False
+    wiring.open_loopback(run, run.namespace)
+    await granting.lend_interfaces(run)
+    return True

@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ..errors import Error
+from ..errors import BadRequest, CannotServe, Error
+from ..hooks.protocol import HOLD_MARK
 from ..network.links import Link
-from . import containers, guests, journal, life, wiring
+from . import containers, guests, hook_running, journal, life, wiring
 from .node import Node
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Endpoints:
         run = self._node.runs.get(run_id)
         if not run or not (run.is_container and run.link if guest_ports is None else run.namespace_ready):
             raise Error("this network is only for the containers that HTCondor starts")
-        if run.is_ending:  # which holds the lock while it waits for Docker
+        if run.ending.is_set():  # which holds the lock while it waits for Docker
             raise Error(f"{run} has ended")
         async with run.lock:
             if run.ended is not None:
@@ -65,7 +66,16 @@ class Endpoints:
             journal.save(run)
             if run.host_ports:
                 await wiring.ensure_firewall(self._node)
-            self._node.spawn(containers.adopt_namespace(run))
+            has_namespace = await containers.take_namespace(run)
+            try:
+                if run.refusal:
+                    raise CannotServe(run.refusal)
+                await hook_running.start(self._node, run, run.namespace if has_namespace else None)
+            except (BadRequest, CannotServe) as error:
+                life.turn_away(self._node, run, str(error), hold=isinstance(error, BadRequest))
+                raise Error(f"{HOLD_MARK if run.hold_reason else ''}{error}") from None
+            if not has_namespace:
+                self._node.spawn(containers.adopt_namespace(run))
             life.watch(self._node, run)
             return run.link
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from .. import admin_hooks
 from ..condor import config, conflicts, knobs
 from ..errors import Error
 from ..network import addresses, probe, uplink
@@ -17,7 +18,7 @@ _PAUSE_SECONDS = 10
 
 
 def problems(node: Node) -> list[str]:
-    found = node.problems.texts()
+    found = node.problems.texts() + admin_hooks.problems(node.settings.hook_dir)
     subnet = node.settings.subnet
     if len(node.addresses) >= addresses.capacity(subnet):
         try:

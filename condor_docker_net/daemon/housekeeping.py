@@ -14,7 +14,7 @@ from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
 from ..errors import Error
 from ..network import firewall, links, namespaces, uplink
-from . import adopting, containers, enforcing, health, journal, life, processes, recording, wiring
+from . import adopting, allocating, containers, enforcing, health, journal, life, owing, processes, recording, wiring
 from .node import Node
 from .run import Run
 
@@ -30,6 +30,7 @@ def recover(node: Node) -> None:
     runs, unreadable = journal.load()
     node.unreadable = set(unreadable)
     node.problems.set("journal", "; ".join(unreadable.values()))
+    owing.recover(node, runs)
     for run in sorted(runs, key=lambda run: run.started):
         life.track(node, run)
         node.cgroup_bases.add(PurePosixPath(run.cgroup).parent)
@@ -53,7 +54,7 @@ def _resume(node: Node, run: Run) -> None:
             wiring.open_services(run)
         except OSError as error:
             log.warning("%s: cannot hold its ports again: %s", run, error)
-    if run.connected or run.gave_up:
+    if run.connected or run.gave_up or run.refusal:
         life.watch(node, run)
 
 
@@ -65,6 +66,8 @@ async def _mend_rules(node: Node) -> None:
 async def keep_house(node: Node) -> None:
     node.spawn(_react(firewall.change_notices(), lambda: _mend_rules(node)))
     node.spawn(_react(uplink.change_notices(), lambda: health.check_network(node), uplink.concerns_node))
+    node.spawn(allocating.watch_health(node))
+    node.spawn(owing.after_reboot(node))
     abandoned_closed = False
     swept = checkpointed = -float("inf")
     while True:

@@ -7,11 +7,10 @@ does not touch it.
 import dataclasses
 import json
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
 
 from .. import paths
 from ..errors import Error
+from ..structure import rebuild
 from ..system import replace_file
 from .run import Run
 
@@ -28,27 +27,10 @@ def decode(text: bytes) -> Run:
         document = json.loads(text)
         if document["version"] != VERSION:
             raise Error(f"it has version {document['version']}, and this release knows {VERSION}")
-        run: Run = _rebuild(Run, document["run"])
+        run: Run = rebuild(Run, document["run"])
         return run
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Error(f"it is damaged ({error!r})") from None
-
-
-def _rebuild(kind: Any, value: Any) -> Any:
-    """JSON has turned dataclasses into objects, and tuples into lists."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if value is None:
-        return None
-    if origin is UnionType:
-        return _rebuild(arguments[0], value)
-    if origin is dict:
-        return {key: _rebuild(arguments[1], item) for key, item in value.items()}
-    if origin in (list, tuple):
-        return origin(_rebuild(arguments[0], item) for item in value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        kinds = {field.name: field.type for field in dataclasses.fields(kind)}
-        return kind(**{name: _rebuild(kinds[name], item) for name, item in value.items()})
-    return value
 
 
 def _path(run: Run) -> Path:

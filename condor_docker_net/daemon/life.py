@@ -13,11 +13,24 @@ from functools import partial
 
 from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
-from ..condor import ads, chirp, policy, postcmd
+from ..condor import ads, attributes, chirp, policy, postcmd
 from ..errors import Error
 from ..network import links, namespaces
 from ..values import Policy, Universe
-from . import adopting, bridging, guests, journal, meter, processes, publishing, recording, wiring
+from . import (
+    adopting,
+    bridging,
+    granting,
+    guests,
+    hook_running,
+    journal,
+    meter,
+    owing,
+    processes,
+    publishing,
+    recording,
+    wiring,
+)
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -71,6 +84,7 @@ async def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_con
     node.parent(run).remove()  # an earlier starter may have had this pid
     if run.mode in ("nat", "bridge"):
         await wiring.reserve_link(node, run)
+    await owing.take_on(node, run, job_ad, slot, ad)
     journal.save(run)
     track(node, run)
     node.spawn(recording.record(node, [run]))
@@ -131,6 +145,20 @@ def give_up(node: Node, run: Run, reason: str) -> bool:
     return True
 
 
+def turn_away(node: Node, run: Run, reason: str, *, hold: bool) -> None:
+    """A hook or a plugin refuses the job. For a Docker job the caller goes on to make Docker fail."""
+    log.info("%s is refused: %s", run, reason)
+    if not run.refusal:
+        run.refusal = reason
+        run.add_gap(f"the job was not started: {reason}")
+        if hold and (run.is_container or run.can_be_held):
+            run.hold_reason = reason
+        journal.save(run)
+    publishing.start_sampling(node, run)
+    if not run.is_container and not run.hold_reason:
+        _evict(run)
+
+
 def _evict(run: Run) -> None:
     if run.starter_pidfd is not None:
         with contextlib.suppress(ProcessLookupError):
@@ -154,7 +182,7 @@ async def _keep_lease(run: Run) -> None:
 
 async def finish(node: Node, run: Run) -> None:
     """Make the totals final, in the ledger and then in the job ad."""
-    run.is_ending = True
+    run.ending.set()
     async with run.lock:
         if run.ended is None:
             if run.lease_keeper:
@@ -169,7 +197,7 @@ async def finish(node: Node, run: Run) -> None:
             journal.save(run)
             log.info("%s ended: %s", run, run.usage)
     await recording.record(node, [run])
-    await publishing.publish(run)
+    await publishing.publish(node, run)
 
 
 def _own_parent(node: Node, run: Run) -> Parent | None:
@@ -229,7 +257,8 @@ async def settle(node: Node, run: Run) -> None:
     async with run.lock:
         if run.id not in node.runs:
             return
-        if not run.cleaned:
+        # Docker lets go of a volume only when the starter has removed the container.
+        if not run.cleaned and not (run.duties and run.starter_pidfd is not None):
             await _clean_up(node, run)
         if run.cleaned and run.recorded and run.starter_pidfd is None:
             async with node.ledger_lock:  # whoever is recording may yet save the journal entry
@@ -239,12 +268,14 @@ async def settle(node: Node, run: Run) -> None:
 
 async def _clean_up(node: Node, run: Run) -> None:
     await run.relays.close()
+    if run.duties:
+        await hook_running.finish(run.duties, attributes.of_run(run.record()))
     if run.host_ports:
         await wiring.ensure_firewall(node)
     steps: list[Callable[[], None]] = [
         partial(guests.end_containers, run),
         partial(wiring.delete_link, run),
-        partial(namespaces.unpin, run.namespace),
+        partial(_drop_namespace, run),
         partial(run.hosts_file.unlink, missing_ok=True),
     ]
     if parent := _own_parent(node, run):
@@ -258,6 +289,11 @@ async def _clean_up(node: Node, run: Run) -> None:
                 await asyncio.to_thread(step)
             except (Error, OSError) as error:
                 failures.append(str(error))
+    if run.duties and not failures:
+        try:
+            await owing.discharge(node, run.duties)
+        except (Error, OSError) as error:
+            failures.append(str(error))
     node.warnings.set(run.id, f"cannot clean up after {run} yet: {'; '.join(failures)}" if failures else None)
     if not failures:
         run.cleaned = True
@@ -265,3 +301,8 @@ async def _clean_up(node: Node, run: Run) -> None:
         for endpoint in (run.endpoint or "", *run.adopted.guests):
             node.by_endpoint.pop(endpoint, None)
         journal.save(run)
+
+
+def _drop_namespace(run: Run) -> None:
+    granting.take_interfaces_back(run)
+    namespaces.unpin(run.namespace)

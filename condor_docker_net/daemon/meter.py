@@ -5,7 +5,7 @@ import time
 
 from ..cgroups import devices
 from ..cgroups.parent import Parent
-from ..network import filter_counters, filters, guests, links, namespaces, socket_counters
+from ..network import filter_counters, filters, guests, lending, links, namespaces, socket_counters
 from ..values import NO_TRAFFIC, Usage
 from . import processes
 from .node import Node
@@ -31,7 +31,12 @@ def read_all(node: Node, run: Run) -> None:
 
 
 def read_traffic(run: Run) -> None:
-    beside = _read_adopted_traffic(run)
+    _read_adopted_traffic(run)
+    for spare in run.grant.interfaces:
+        with contextlib.suppress(OSError):
+            seen = run.grant.traffic.get(spare.name, Usage())
+            run.grant.traffic[spare.name] = seen | (lending.used(spare, run.namespace) or Usage())
+    beside = run.beside_link
     if run.link_ready:
         if traffic := links.traffic(run.link_name):
             # Read in this order, a packet that comes between is missed for now, and never charged wrongly.
@@ -46,11 +51,10 @@ def read_traffic(run: Run) -> None:
         run.add_gap(f"traffic through the node's loopback port {port} is not counted")
 
 
-def _read_adopted_traffic(run: Run) -> Usage:
-    """Returns the part that the run's own counters do not see."""
+def _read_adopted_traffic(run: Run) -> None:
     adopted = run.adopted
     if not adopted.count:
-        return Usage()
+        return
     for adoption in adopted.current:
         if adoption.socket_map:
             adoption.traffic |= socket_counters.traffic(adoption.socket_map) or Usage()
@@ -58,7 +62,6 @@ def _read_adopted_traffic(run: Run) -> Usage:
         with contextlib.suppress(OSError):
             adopted.forwarded |= guests.traffic(run.namespace)
     adopted.usage |= adopted.traffic
-    return adopted.outside
 
 
 def _read_filter(run: Run) -> Usage:
@@ -146,7 +149,7 @@ def look_for_strays(node: Node, run: Run) -> None:
 def name_missing(run: Run) -> None:
     """At the end, each total that is undefined gets its reason."""
     if not run.connected:
-        if not any(gap.startswith("nothing was counted") for gap in run.gaps):
+        if not run.refusal and not any(gap.startswith("nothing was counted") for gap in run.gaps):
             run.add_gap("nothing was counted: the job did not start, or did not go through the job wrapper")
         return
     reasons = {

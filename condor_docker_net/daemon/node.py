@@ -14,6 +14,7 @@ from ..condor.knobs import Settings
 from ..errors import Error
 from ..network.firewall import Firewall
 from ..network.uplink import Uplink
+from .duties import Duties
 from .run import Run
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,9 @@ class Node:
         self.by_starter: dict[int, Run] = {}  # only while the starter lives
         self.by_endpoint: dict[str, Run] = {}
         self.unreadable: set[str] = set()  # ids of runs whose journal we cannot read, and so leave alone
+        self.duties: dict[str, Duties] = {}  # by run id
+        self.unclaimed: set[str] = set()  # those whose runs ended with the last boot
+        self.offline: dict[str, dict[str, str]] = {}  # by resource and device: why
         self.addresses: set[str] = set()
         self.last_address: str | None = None
         self.last_bridged_address: str | None = None
@@ -77,6 +81,10 @@ class Node:
     @property
     def bridge_works(self) -> bool:
         return "bridge" not in self.warnings
+
+    def lent(self, resource: str) -> set[str]:
+        loans = (loan for owed in self.duties.values() for loan in owed.loans)
+        return {device for loan in loans if loan.asked and loan.resource == resource for device in loan.devices}
 
     def find(self, job: str) -> Run:
         """The running job that a person means by 12.0, 12 or a GlobalJobId."""

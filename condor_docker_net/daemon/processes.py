@@ -207,16 +207,20 @@ def start(
     options |= {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
     stdin = subprocess.PIPE if ids_of else subprocess.DEVNULL
     child = subprocess.Popen(argv, stdin=stdin, cwd="/", env={"PATH": os.defpath}, **options)
+    reap(child, ended)
+    return child
+
+
+def reap(child: "subprocess.Popen[bytes]", ended: Callable[[], None]) -> None:
     loop, pidfd = asyncio.get_running_loop(), os.pidfd_open(child.pid)
 
-    def reap() -> None:
+    def collect() -> None:
         loop.remove_reader(pidfd)
         os.close(pidfd)
         child.wait()
         ended()
 
-    loop.add_reader(pidfd, reap)
-    return child
+    loop.add_reader(pidfd, collect)
 
 
 def _credentials(connection: socket.socket) -> tuple[int, int, int]:

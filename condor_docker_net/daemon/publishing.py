@@ -14,14 +14,15 @@ log = logging.getLogger(__name__)
 _FIRST_SAMPLE_SECONDS = 0.02
 
 
-async def publish(run: Run) -> None:
+async def publish(node: Node, run: Run) -> None:
     async with run.chirp_lock:
         if not run.chirp or run.starter_pidfd is None:
             return
         extra: dict[str, attributes.Value] = dict.fromkeys(run.stale) | {attributes.HOLD_REASON: run.hold_reason}
         for service, port in run.published.items():
             extra[service + attributes.HOST_PORT_SUFFIX] = port if run.ended is None else None
-        values = attributes.for_job_ad(run.record(), run.earlier, extra, run.fallback)
+        printed = {node.config.chirp_name(name): value for name, value in run.printed.items()}
+        values = printed | attributes.for_job_ad(run.record(printed=False), run.earlier, extra, run.fallback)
         try:
             if refused := await chirp.send(run.chirp, values):
                 run.add_gap(f"the starter refused {refused[0]}; run condor_docker_net doctor on the node")
@@ -49,7 +50,7 @@ async def _sample(node: Node, run: Run) -> None:
             meter.look_for_strays(node, run)
             journal.save(run)
             if not run.chirp_lock.locked():  # else the starter is busy, and the next sample will do
-                node.spawn(publish(run))
+                node.spawn(publish(node, run))
         elif run.connected:
             meter.read_memory(node, run)
         await asyncio.sleep(min(max(age / 8, _FIRST_SAMPLE_SECONDS), due - now))

@@ -144,10 +144,16 @@ async def _connecting(node: Node, run: Run, step: Callable[[], Awaitable[Reply]]
         if run.ended is not None:
             raise Error(f"{run} has ended")
         try:
+            if run.refusal:
+                raise CannotServe(run.refusal)
             return await step()
         except Exception as error:
             if not evict:
                 raise
+            if isinstance(error, BadRequest | CannotServe):
+                life.turn_away(node, run, str(error), hold=isinstance(error, BadRequest))
+                word = protocol.HOLD if run.is_container and run.hold_reason else protocol.EVICTED
+                return Reply(word, [str(error).encode(errors="replace")])
             if not isinstance(error, Error | OSError):
                 log.exception("cannot connect %s", run)
             return _give_up(node, run, str(error))
@@ -164,6 +170,8 @@ async def _enter(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
         return Reply(protocol.PASS)
     run = _run_of_hook(node, peer)
     is_session = arguments[0] != b"job"
+    if is_session and run.duties and not run.connected and not run.gave_up:
+        raise Error(f"{run} has not started yet")
     if run.is_container or (is_session and run.gave_up):
         return Reply(protocol.PASS)  # an sshd that hands over to `docker exec`, or joins an uncounted job
     if arguments[0] == b"container-session" and run.has_namespace:
@@ -225,7 +233,7 @@ async def _docker_start(node: Node, peer: Peer, arguments: list[bytes]) -> Reply
     if _is_unregistered(node, peer):
         return Reply(protocol.PASS)
     run = _run_of_docker(node, peer)
-    if run.is_container and not run.gave_up and run.ended is None:  # else it was created without us
+    if run.is_container and not run.gave_up and not run.refusal and run.ended is None:  # else it was created without us
         containers.start(node, run)
     return Reply(protocol.OK)
 

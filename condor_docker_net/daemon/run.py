@@ -8,15 +8,30 @@ from pathlib import Path
 from .. import paths
 from ..condor import attributes
 from ..condor.chirp import Endpoint
+from ..devices import Mount
 from ..network import filter_counters, filters, links
 from ..network.dhcp import Lease
+from ..network.lending import Spare
 from ..network.relay import Relays
 from ..values import OUTSIDE, Job, Policy, Record, Usage
 from .adoption import Adopted
+from .duties import Duties
 
 log = logging.getLogger(__name__)
 
 _MAX_GAPS = 16
+
+
+@dataclass
+class Grant:
+    """What device plugins have given a job."""
+
+    environment: dict[str, str] = field(default_factory=dict)
+    nodes: list[Mount] = field(default_factory=list)
+    mounts: list[Mount] = field(default_factory=list)
+    volumes: dict[str, str] = field(default_factory=dict)  # Docker's, with their targets
+    interfaces: list[Spare] = field(default_factory=list)
+    traffic: dict[str, Usage] = field(default_factory=dict)  # by interface
 
 
 @dataclass
@@ -68,6 +83,9 @@ class Run:
     device_io: dict[str, Usage] = field(default_factory=dict)
     device_stacks: dict[str, list[str]] = field(default_factory=dict)
     adopted: Adopted = field(default_factory=Adopted)
+    grant: Grant = field(default_factory=Grant)
+    printed: dict[str, int | float | str] = field(default_factory=dict)  # by the start hooks
+    refusal: str | None = None  # a hook's or a plugin's
     page_cache_peak: int = 0
     gaps: list[str] = field(default_factory=list)
     hold_reason: str | None = None
@@ -81,7 +99,8 @@ class Run:
         self.lock = asyncio.Lock()
         # Updates reach the starter one after the other, so that a late sample cannot replace the final one.
         self.chirp_lock = asyncio.Lock()
-        self.is_ending = False
+        self.ending = asyncio.Event()
+        self.duties: Duties | None = None
         self.relays = Relays()
         self.starter_pidfd: int | None = None
         self.sampler: asyncio.Task[None] | None = None
@@ -137,9 +156,15 @@ class Run:
         """By service, the port at which others reach it."""
         return self.services if self.mode in ("bridge", "host") else self.host_ports
 
-    def record(self) -> Record:
+    @property
+    def beside_link(self) -> Usage:
+        """Traffic that the run's own counters do not see."""
+        return sum(self.grant.traffic.values(), self.adopted.outside)
+
+    def record(self, *, printed: bool = True) -> Record:
+        details = (self.printed if printed else {}) | self._details()
         place = (self.started, self.ended, self.mode, self.address)
-        return Record(self.id, self.job, self.uid, *place, self.usage, "; ".join(self.gaps), self._details())
+        return Record(self.id, self.job, self.uid, *place, self.usage, "; ".join(self.gaps), details)
 
     def _details(self) -> dict[str, int | float | str]:
         details: dict[str, int | float | str] = dict(zip(attributes.PEAK_RATES, self.peak_rates, strict=False))
@@ -149,7 +174,7 @@ class Run:
             details |= attributes.of_policy(policy, denied, self.over_quota)
             counters, fields = (filters.ALL_IN, filters.ALL_OUT), ("network_in", "network_out")
             for counter, name, prefix in zip(counters, fields, attributes.CLASS_PREFIXES, strict=True):
-                total, beside = (getattr(usage, name) or 0 for usage in (self.usage, self.adopted.outside))
+                total, beside = (getattr(usage, name) or 0 for usage in (self.usage, self.beside_link))
                 if shares := filter_counters.by_class(self.tally, counter, policy, total - beside):
                     shares[OUTSIDE] += beside
                 details |= {prefix + name: share for name, share in shares.items()}

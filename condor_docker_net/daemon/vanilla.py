@@ -6,11 +6,12 @@ import os
 from pathlib import Path
 
 from .. import paths
+from ..devices import Runtime
 from ..errors import Error
 from ..hooks import protocol
 from ..network import hostnames, links, namespaces
 from ..system import replace_file
-from . import journal, life, wiring
+from . import allocating, granting, hook_running, journal, life, wiring
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -22,15 +23,27 @@ async def enter(node: Node, run: Run, peer: Peer) -> Reply:
     if not run.has_namespace:
         node.parent(run).adopt(peer.pid, run.starter, sockets=True)
         wiring.count_at_sockets(node, run)
+        await _launch(node, run)
         _let_in(node, run)
         return Reply(protocol.OK, surroundings(node, run))
     if not run.namespace_ready:
         if not run.privileged:
             return Reply(protocol.CREATE)
         await _plug_in(node, run, None)
+    if run.duties:
+        node.parent(run).make()
+        await _launch(node, run)
     if run.privileged:
         return Reply(protocol.HELPER, surroundings(node, run))
     return hand_over(node, run, peer)
+
+
+async def _launch(node: Node, run: Run) -> None:
+    """The admin's plugins and hooks, before the job's first instruction."""
+    if not run.connected:
+        await allocating.allocate(node, run, Runtime.VANILLA)
+        await granting.lend_interfaces(run)
+        await hook_running.start(node, run, run.namespace if run.has_namespace else None)
 
 
 async def offer(node: Node, run: Run, peer: Peer) -> Reply:
@@ -62,13 +75,13 @@ async def _plug_in(node: Node, run: Run, namespace: int | None) -> None:
         await wiring.ensure_firewall(node)
 
 
-def _environment(node: Node, run: Run) -> list[bytes]:
+def _addresses(node: Node, run: Run) -> dict[str, str]:
     """Only a job that asked to be reachable is told where; any other's environment stays as it was."""
     if not run.published and run.mode != "bridge":
-        return []
+        return {}
     host = run.address if run.mode == "bridge" else node.uplink.address
     values = {"ADDRESS": run.address, "HOST": host} | {f"PORT_{name}": port for name, port in run.published.items()}
-    return [f"DOCKER_NET_{name}={value}".encode() for name, value in values.items() if value]
+    return {f"DOCKER_NET_{name}": str(value) for name, value in values.items() if value}
 
 
 def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
@@ -92,11 +105,16 @@ def descriptors(run: Run, *, user: bool) -> list[int]:
 
 def surroundings(node: Node, run: Run) -> list[bytes]:
     """The arguments for hooks.entering.enter."""
-    hosts = bytes(run.hosts_file) if run.hosts_file.exists() else b""
-    if not run.policy.containers:
-        return [hosts, b"", *_environment(node, run)]
-    docker_host = b"DOCKER_HOST=unix://" + bytes(paths.PROXY_SOCKET)
-    return [hosts, bytes(paths.PROXY_LINK), docker_host, *_environment(node, run)]
+    mounts = [(protocol.WRITABLE, str(run.hosts_file), "/etc/hosts")] if run.hosts_file.exists() else []
+    for mount in (*run.grant.nodes, *run.grant.mounts) if not run.is_container else ():
+        mounts.append((protocol.READ_ONLY if mount.read_only else protocol.WRITABLE, mount.source, mount.target))
+    variables = _addresses(node, run) | run.grant.environment
+    if run.policy.containers:
+        # A link, as a restarted daemon has a new socket. Should dockerd's be missing, DOCKER_HOST still leads to ours.
+        mounts.append((protocol.IF_POSSIBLE, str(paths.PROXY_LINK), protocol.DOCKER_SOCKET))
+        variables["DOCKER_HOST"] = f"unix://{paths.PROXY_SOCKET}"
+    words = [*(word for mount in mounts for word in mount), "", *map("=".join, variables.items())]
+    return [os.fsencode(word) for word in words]
 
 
 def _let_in(node: Node, run: Run) -> None:

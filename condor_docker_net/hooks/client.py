@@ -6,6 +6,7 @@ import time
 
 from . import protocol
 
+WHILE_HOOKS_RUN = 24 * 3600  # a timeout; the admin's hooks and plugins have their own
 _INT_BYTES = 4
 _MAX_DESCRIPTORS = 2
 _RETRY_SECONDS = 0.2

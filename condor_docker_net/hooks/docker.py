@@ -34,7 +34,7 @@ def _consult(site: Site, verb: bytes, arguments: list[bytes]) -> list[bytes]:
     """A failed `create` or `start` holds the job, so wait for the daemon for as long as it takes."""
     while True:
         try:
-            reply = client.ask(verb, *arguments, patience=_PATIENCE_SECONDS)
+            reply = client.ask(verb, *arguments, patience=_PATIENCE_SECONDS, timeout=client.WHILE_HOOKS_RUN)
         except client.Unreachable:
             if site.runs_on_failure():
                 return []
@@ -42,6 +42,8 @@ def _consult(site: Site, verb: bytes, arguments: list[bytes]) -> list[bytes]:
         if reply.word in (protocol.OK, protocol.PASS):
             return reply.arguments
         process.complain(reply.text)
+        if reply.word == protocol.HOLD:
+            sys.exit(1)
         time.sleep(_PATIENCE_SECONDS)
 
 
@@ -64,4 +66,4 @@ def _inspect(argv: list[bytes], environment: dict[bytes, bytes]) -> int:
 def _blames_network(error: bytes) -> bool:
     name = protocol.DOCKER_NETWORK.encode()
     signs = (b"network " + name, b'plugin "' + name, b"/NetworkDriver.", b"NetworkDriver.Join")
-    return any(sign in error for sign in signs)
+    return protocol.HOLD_MARK.encode() not in error and any(sign in error for sign in signs)

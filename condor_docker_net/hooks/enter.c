@@ -12,11 +12,11 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
+#include <linux/mount.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -25,7 +25,7 @@
 
 struct reply {
     int connection, descriptor;
-    char fields[4096]; /* a word and its arguments, each ended by NUL */
+    char fields[16384]; /* a word and its arguments, each ended by NUL */
 };
 
 static int exchange(struct reply *reply, const char *verb, const char *first, const char *second)
@@ -56,8 +56,8 @@ static int exchange(struct reply *reply, const char *verb, const char *first, co
     if (control.header.cmsg_type == SCM_RIGHTS && control.header.cmsg_len == CMSG_LEN(sizeof(int)))
         memcpy(&reply->descriptor, CMSG_DATA(&control.header), sizeof(int));
     length = ntohl(length);
-    if (length > sizeof reply->fields - 3)
-        length = sizeof reply->fields - 3;
+    if (length > sizeof reply->fields - 4)
+        length = sizeof reply->fields - 4;
     return recv(reply->connection, reply->fields, length, MSG_WAITALL) == (ssize_t)length ? 0 : -1;
 }
 
@@ -73,20 +73,33 @@ static struct reply ask(const char *verb, const char *first, const char *second)
     }
 }
 
-static int join(int network, const char *hosts)
+static const char *next(const char *field)
 {
-    const char *docker = hosts + strlen(hosts) + 1;
+    return field + strlen(field) + 1;
+}
+
+static int attach(char kind, const char *source, const char *target)
+{
+    struct mount_attr read_only = {.attr_set = MOUNT_ATTR_RDONLY};
+    int flags = OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE | AT_SYMLINK_NOFOLLOW;
+    int tree = syscall(SYS_open_tree, AT_FDCWD, source, flags);
+    return tree < 0 ||
+           (kind == 'r' &&
+            syscall(SYS_mount_setattr, tree, "", AT_EMPTY_PATH | AT_RECURSIVE, &read_only, sizeof read_only)) ||
+           syscall(SYS_move_mount, tree, "", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS);
+}
+
+/* Each mount is a kind, a source and a target, as in entering.py. */
+static int join(int network, const char *mounts)
+{
     if (setns(network, CLONE_NEWNET))
         return -1;
-    if (!*hosts && !*docker)
-        return 0;
-    if (unshare(CLONE_NEWNS) || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL))
+    if (*mounts && (unshare(CLONE_NEWNS) || syscall(SYS_mount, NULL, "/", NULL, MS_REC | MS_SLAVE, NULL)))
         return -1;
-    if (*docker) { /* as in namespace.py; the numbers are OPEN_TREE_CLONE and MOVE_MOUNT_F_EMPTY_PATH */
-        long tree = syscall(SYS_open_tree, AT_FDCWD, docker, 1 | AT_SYMLINK_NOFOLLOW | O_CLOEXEC);
-        syscall(SYS_move_mount, tree, "", AT_FDCWD, "/var/run/docker.sock", 4);
-    }
-    return *hosts && mount(hosts, "/etc/hosts", NULL, MS_BIND, NULL);
+    for (const char *kind = mounts; *kind; kind = next(next(next(kind))))
+        if (attach(*kind, next(kind), next(next(kind))) && *kind != '?')
+            return -1;
+    return 0;
 }
 
 int main(int argc, char **argv, char **envp)
@@ -95,7 +108,7 @@ int main(int argc, char **argv, char **envp)
         return unshare(CLONE_NEWUTS) != 0;
 
     struct reply reply = ask("join", NULL, NULL);
-    const char *argument = reply.fields + strlen(reply.fields) + 1;
+    const char *argument = next(reply.fields);
     if (strcmp(reply.fields, "ok")) {
         fprintf(stderr, "condor_docker_net: cannot enter a job's namespace: %s\n", argument);
         return 1;

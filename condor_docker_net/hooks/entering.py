@@ -6,16 +6,16 @@ _LOCAL_DOCKER = (b"", b"unix:///var/run/docker.sock", b"unix:///run/docker.sock"
 
 
 def enter(reply: client.Reply, environment: dict[bytes, bytes]) -> None:
-    """Its arguments are the files to see as /etc/hosts and as Docker's socket, then variables for the job."""
+    """Its arguments are each mount's kind, source and target; an empty one; then variables for the job."""
+    divide = reply.arguments.index(b"") if reply.arguments else 0
     if reply.descriptors:
         from . import namespace
 
-        hosts, docker = reply.arguments[:2]
-        namespace.join(reply.descriptors, hosts, docker)
+        namespace.join(reply.descriptors, [reply.arguments[start : start + 3] for start in range(0, divide, 3)])
     reply.connection.close()  # the daemon now checks where we are
     # Apptainer passes on only what has its prefix, and the starter uses that for a container job alone.
     prefixes = [b"", *({b"APPTAINERENV_", b"SINGULARITYENV_"} & {name[: name.find(b"_") + 1] for name in environment})]
-    for entry in reply.arguments[2:]:
+    for entry in reply.arguments[divide + 1 :]:
         name, _, value = entry.partition(b"=")
         if name != b"DOCKER_HOST":
             environment.update({prefix + name: value for prefix in prefixes})

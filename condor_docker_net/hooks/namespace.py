@@ -3,15 +3,16 @@
 import ctypes
 import os
 
-from .protocol import DOCKER_SOCKET
+from .protocol import IF_POSSIBLE, READ_ONLY
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWUSER = 0x10000000
 CLONE_NEWNET = 0x40000000
 MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
-SYS_OPEN_TREE, SYS_MOVE_MOUNT = 428, 429  # Linux 5.2, and the same on all processors
-AT_FDCWD, AT_SYMLINK_NOFOLLOW = -100, 0x100
-OPEN_TREE_CLONE, MOVE_MOUNT_F_EMPTY_PATH = 1, 4
+SYS_OPEN_TREE, SYS_MOVE_MOUNT, SYS_MOUNT_SETATTR = 428, 429, 442  # Linux 5.12, and the same on all processors
+AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
+OPEN_TREE_CLONE = MOUNT_ATTR_RDONLY = 1
+MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_SYMLINKS = 0x4, 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -50,20 +51,33 @@ def create() -> None:
             file.write(text.encode())
 
 
-def join(descriptors: list[int], hosts: bytes, docker: bytes) -> None:
+def join(descriptors: list[int], mounts: list[list[bytes]]) -> None:
     """Enter a network namespace, through its user namespace if that is given too. An exec drops the capabilities."""
     network, *user = descriptors
     if user:
         setns(user[0], CLONE_NEWUSER)
     setns(network, CLONE_NEWNET)
-    if not hosts and not docker:
+    if not mounts:
         return
     unshare(CLONE_NEWNS)
     if not user:  # else all mounts are slaves already: the host's arrive, and ours stay here
         check(_libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_SLAVE), None), "mount")
-    if hosts:
-        bind_mount(hosts, b"/etc/hosts")
-    if docker:  # a symbolic link, which plain mount would follow to a socket that a restarted daemon replaces
-        tree = _libc.syscall(SYS_OPEN_TREE, AT_FDCWD, docker, OPEN_TREE_CLONE | AT_SYMLINK_NOFOLLOW | os.O_CLOEXEC)
-        # Where this fails, as when dockerd is away, DOCKER_HOST still leads there.
-        _libc.syscall(SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, DOCKER_SOCKET.encode(), MOVE_MOUNT_F_EMPTY_PATH)
+    for kind, source, target in mounts:
+        try:
+            _attach(source, target, read_only=kind == READ_ONLY.encode())
+        except OSError:
+            if kind != IF_POSSIBLE.encode():
+                raise
+
+
+def _attach(source: bytes, target: bytes, *, read_only: bool) -> None:
+    """A bind mount that is read-only from its first moment, and whose source may be a symbolic link."""
+    operation = f"mount {os.fsdecode(source)}"
+    flags = OPEN_TREE_CLONE | AT_RECURSIVE | AT_SYMLINK_NOFOLLOW | os.O_CLOEXEC
+    check(tree := _libc.syscall(SYS_OPEN_TREE, AT_FDCWD, source, flags), operation)
+    if read_only:
+        change = (ctypes.c_uint64 * 4)(MOUNT_ATTR_RDONLY)
+        size = ctypes.c_size_t(ctypes.sizeof(change))
+        check(_libc.syscall(SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH | AT_RECURSIVE, change, size), operation)
+    flags = MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS
+    check(_libc.syscall(SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, target, flags), operation)

@@ -14,6 +14,7 @@ DOCKER_SOCKET = "/var/run/docker.sock"
 RUN_LABEL = "condor_docker_net.run"  # on a job's containers and networks, and as an option of their endpoints
 GUEST_OPTION = "condor_docker_net.guest"  # on the endpoint of a container that a job starts, with its ports
 REACH_LABEL = "condor_docker_net.reach"  # on a network that we closed off: "open" if the job had not done so
+HOLD_MARK = "the job is held because "  # in an error of our network driver
 HOOK_KEYWORD = "CONDOR_DOCKER_NET"
 # With this variable set the drop-ins skip themselves, which shows the configuration as the site wrote it.
 SITE_VIEW = "CONDOR_DOCKER_NET_SITE_VIEW"
@@ -28,6 +29,9 @@ HELPER = b"helper"  # enter through the privileged helper
 REFUSED = b"refused"  # the reason follows
 EVICTED = b"evicted"  # the job is being sent back to idle: wait to be killed
 HOLD = b"hold"  # the job's own request is bad; the reason follows
+
+# How something is mounted for a job.
+WRITABLE, READ_ONLY, IF_POSSIBLE = "w", "r", "?"
 
 
 def encode(*fields: bytes) -> bytes:

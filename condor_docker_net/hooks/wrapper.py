@@ -27,7 +27,7 @@ def main() -> int:
     if word not in (protocol.OK, protocol.PASS, protocol.HELPER):
         process.complain(reason)
         while not is_session:
-            time.sleep(3600)  # the daemon has told the starter to evict us
+            time.sleep(3600)  # the daemon is having us evicted or held
         return 1
     if word == protocol.HELPER:
         argv, environment = entering.through_helper(argv, environment)
@@ -59,7 +59,7 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
     failure = ""
     while True:
         try:
-            reply = client.ask(b"enter", role, patience=_PATIENCE_SECONDS)
+            reply = client.ask(b"enter", role, patience=_PATIENCE_SECONDS, timeout=client.WHILE_HOOKS_RUN)
         except client.Unreachable as error:
             if site.runs_on_failure():
                 return protocol.PASS, ""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import __version__, status
+from .. import __version__, admin_hooks, status
 from ..cgroups import layout
 from ..condor import conflicts, knobs
 from ..errors import Error
@@ -142,6 +142,14 @@ def _policy(this: Host) -> Findings:
         bridges.inspect(settings.bridge.constant, settings.vlan.constant)
 
 
+def _hooks(this: Host) -> Findings:
+    directory = knobs.read(this.config.site)[0].hook_dir
+    yield from ((PROBLEM, text) for text in admin_hooks.problems(directory))
+    for path in sorted(directory.glob("*.d/*")):
+        if path.is_file() and not os.access(path, os.X_OK):
+            yield WARNING, f"{path} is not executable, and so is not run; chmod +x it or move it away"
+
+
 def _docker(this: Host) -> Findings:
     if not Path((this.config.site.get("DOCKER", "").split() or ["/nonexistent"])[-1]).exists():
         yield OK, "not installed; vanilla jobs do not need it"
@@ -171,6 +179,7 @@ _CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
     ("namespaces", _namespaces, ""),
     ("network", _network, "the subnet is free, and nothing blocks forwarding"),
     ("policy", _policy, "bandwidth can be enforced, and any bridge is there"),
+    ("hooks", _hooks, "only root can change the admin's hooks"),
     ("docker", _docker, ""),
     ("daemon", _daemon, "running and healthy"),
 )

@@ -8,7 +8,7 @@ from ..condor import ads, attributes, knobs, postcmd, spelling
 from ..condor.config import SITE_HOOKS, Config
 from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB, SERVES
 from ..hooks.protocol import HOOK_KEYWORD, SITE_VIEW
-from ..paths import LIBEXEC, LOG
+from ..paths import LIBEXEC, LOG, OFFLINE
 
 EP_NAME = "99-condor_docker_net-ep.conf"
 AP_NAME = "99-condor_docker_net-ap.conf"
@@ -36,7 +36,9 @@ def _chirp_prefixes() -> str:
 
 def execute_point(config: Config, master_runs: str | None, resources: Mapping[str, str]) -> str:
     """`master_runs` is our program, if condor_master is to keep the daemon running."""
-    slots = 2 * (len(attributes.ALL_NAMES) + ads.MAX_SERVICES + ads.MAX_STALE + 2 * spelling.MAX_CLASSES)
+    slots = 2 * (
+        len(attributes.ALL_NAMES) + ads.MAX_SERVICES + ads.MAX_STALE + ads.MAX_PRINTED + 2 * spelling.MAX_CLASSES
+    )
     sections = [
         f"""\
 # STARTER.X wins over X in any file, and our hooks go on to run whatever X names.
@@ -100,6 +102,7 @@ def _machine_resources(config: Config, resources: Mapping[str, str]) -> str:
     lines = [f"MACHINE_RESOURCE_{name} = {resources[name]}\n" for name in ours]
     if config.site.get("MACHINE_RESOURCE_NAMES"):
         lines.append(f"MACHINE_RESOURCE_NAMES = $(MACHINE_RESOURCE_NAMES) {' '.join(ours)}\n")
+    lines.append(f"# The devices that their plugins find unhealthy.\ninclude ifexist : {OFFLINE}\n")
     return "# What jobs can request. The startd reads these only when it starts.\n" + "".join(lines)
 
 

@@ -6,8 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .. import paths
 from ..condor import config, knobs
 from ..condor.config import Config
+from ..devices import calling
 from ..errors import Error
 from ..network import uplink
 from ..system import PATH
@@ -36,10 +38,22 @@ def inspect(*, need_htcondor: bool) -> Host:
 
 
 def _resources(configuration: Config) -> dict[str, str]:
-    megabits = knobs.read(configuration.site)[0].node_bandwidth
+    settings = knobs.read(configuration.site)[0]
+    megabits = settings.node_bandwidth
     if megabits is None:
         megabits = uplink.survey().speed or ASSUMED_MEGABITS
-    return {"Bandwidth": str(int(megabits))}
+    resources = {"Bandwidth": str(int(megabits))}
+    for name, words in settings.devices.items():
+        try:
+            question = calling.Question("list", name, words).encode().decode()
+            found = calling.devices_in(run_program(*calling.COMMAND, stdin=question, timeout=settings.hook_timeout))
+        except Error as error:
+            cause = str(error).removeprefix(f"{sys.executable} ").removeprefix("failed: ")
+            raise Error(f"cannot list the devices of {knobs.DEVICE_PREFIX}{name}: {cause}") from None
+        # One that a job has just now may be out of its plugin's sight.
+        known = configuration.offered(name) if any(paths.DUTIES.glob("*.json")) else []
+        resources[name.capitalize()] = ", ".join(dict.fromkeys([*known, *(device.id for device in found)])) or "0"
+    return resources
 
 
 def roles(configuration: Config) -> set[str]:

@@ -1,6 +1,7 @@
 """What we ask of dockerd."""
 
 import contextlib
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -113,3 +114,19 @@ def remove(containers: Iterable[str], run_id: str) -> None:
         for network in api.networks(filters={"label": f"{RUN_LABEL}={run_id}"}):
             with contextlib.suppress(docker.errors.APIError):  # another's container uses it
                 api.remove_network(network["Id"])
+
+
+def create_volume(name: str, driver: str | None, options: dict[str, str], uid: int) -> None:
+    with _engine(f"make the Docker volume {name}") as api:
+        volume = api.create_volume(name, driver=driver, driver_opts=options)
+        if not driver and not options:  # the job does not run as root
+            os.chown(volume["Mountpoint"], uid, -1)
+
+
+def remove_volume(name: str) -> None:
+    """Safe to repeat. A starter that was killed has left its container on it."""
+    with _engine(f"remove the Docker volume {name}") as api, contextlib.suppress(docker.errors.NotFound):
+        for container in api.containers(all=True, filters={"volume": name}):
+            if "org.htcondorproject" in container["Labels"]:
+                api.remove_container(container["Id"], force=True)
+        api.remove_volume(name)

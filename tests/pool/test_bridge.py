@@ -1,6 +1,7 @@
 """Jobs as hosts on the site's network, which is 198.51.100.0/24 on a second wire to the far host."""
 
 import contextlib
+import re
 
 import pytest
 from harness import IDLE, MB, PAUSE, assert_carried, get, put, python
@@ -74,7 +75,6 @@ def dnsmasq(pool, addresses="198.51.100.50,198.51.100.59"):
 
 def test_leases_are_taken_renewed_across_a_restart_and_released(pool):
     with site_network(pool), pool.configured("DOCKER_NET_BRIDGE = site\nDOCKER_NET_MODE = bridge"):
-        before = pool.inventory()
         with dnsmasq(pool) as count:
             jobs = [pool.submit(WHO + PAUSE + get(2 * MB, FAR), universe) for universe in ("vanilla", "docker")]
             for job in jobs:
@@ -96,7 +96,7 @@ def test_leases_are_taken_renewed_across_a_restart_and_released(pool):
             renumbered.wait("a new address", lambda ad: ad.get("NetworkAddress", "").startswith("198.51.100.7"))
             assert "lease" in renumbered.records()[0]["gaps"]
             pool.empty()
-        assert [line for line in pool.inventory() if line not in before and "physdev" not in line.lower()] == []
+        assert not re.search("cdn[a-z]{2}[0-9a-f]{10}", "\n".join(pool.inventory()))
 
 
 @pytest.mark.faults

@@ -1,0 +1,81 @@
+"""Lending one of the node's spare interfaces to a job, and taking it back as it was."""
+
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import Error
+from ..values import Usage
+from . import namespaces
+from .links import IFA_F_NODAD, JOB_NAME, exists, netlink_to, traffic
+
+IFF_UP = 0x1
+RT_SCOPE_UNIVERSE = 0
+
+
+@dataclass(frozen=True)
+class Spare:
+    """An interface as the node had it. A change of namespace takes it down and removes its addresses."""
+
+    name: str
+    was_up: bool
+    addresses: tuple[str, ...]
+    before: Usage
+
+
+def describe(name: str) -> Spare:
+    if name == JOB_NAME or not (counted := traffic(name)):
+        raise Error(f"the interface {name[:50]!r} is not there, or has the name of the job's own")
+    with netlink_to(f"look at the interface {name}") as netlink:
+        index = socket.if_nametoindex(name)
+        (link,) = netlink.link("get", index=index)
+        entries = [entry for entry in netlink.addr("dump", index=index) if entry["scope"] == RT_SCOPE_UNIVERSE]
+    addresses = tuple(f"{entry.get('address')}/{entry['prefixlen']}" for entry in entries)
+    # That function reads the far end of a job's link; here the job has this very end.
+    before = Usage(counted.network_out, counted.network_in, counted.packets_out, counted.packets_in)
+    return Spare(name, bool(link["flags"] & IFF_UP), addresses, before)
+
+
+def lend(spare: Spare, namespace: Path) -> None:
+    """Safe to repeat."""
+    if exists(spare.name):
+        with namespaces.opened(namespace) as target, netlink_to(f"lend {spare.name} to the job") as netlink:
+            netlink.link("set", index=socket.if_nametoindex(spare.name), net_ns_fd=target)
+    with namespaces.inside(namespace), netlink_to(f"set up {spare.name} for the job") as netlink:
+        _configure(netlink, spare, up=True)
+
+
+def take_back(spare: Spare, namespace: Path) -> None:
+    """Safe to repeat. Left in a namespace that ends, a card would return by itself, but a virtual one be lost."""
+    if not exists(spare.name):
+        if not namespaces.is_pinned(namespace) or used(spare, namespace) is None:
+            return  # the job's owner has done away with it, and its plugin will miss it
+        with (
+            namespaces.opened(namespaces.OWN) as node,
+            namespaces.inside(namespace),
+            netlink_to(f"take {spare.name} back") as netlink,
+        ):
+            netlink.link("set", index=socket.if_nametoindex(spare.name), net_ns_fd=node)
+    with netlink_to(f"set up {spare.name} again") as netlink:
+        _configure(netlink, spare, up=spare.was_up)
+
+
+def _configure(netlink: Any, spare: Spare, *, up: bool) -> None:
+    index = socket.if_nametoindex(spare.name)
+    netlink.link("set", index=index, state="up" if up else "down")
+    for address, _, length in (text.partition("/") for text in spare.addresses):
+        netlink.addr("replace", index=index, address=address, prefixlen=int(length), flags=IFA_F_NODAD)
+
+
+def used(spare: Spare, namespace: Path) -> Usage | None:
+    """Since it was lent. None if it is not in the namespace."""
+    with namespaces.inside(namespace):
+        rows = Path("/proc/thread-self/net/dev").read_text(errors="replace").splitlines()[2:]
+    for name, _, figures in (row.rpartition(":") for row in rows):
+        if name.strip() == spare.name:
+            now = [int(figures.split()[column]) for column in (0, 8, 1, 9)]
+            # Some drivers begin again at 0 when the interface comes up.
+            pairs = list(zip(now, (count or 0 for count in vars(spare.before).values()), strict=False))
+            return Usage(*(now if any(new < old for new, old in pairs) else (new - old for new, old in pairs)))
+    return None
