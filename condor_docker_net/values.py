@@ -77,3 +77,4 @@ class Record:
     usage: Usage = field(default_factory=Usage)
     gaps: str = ""
     details: dict[str, int | float | str] = field(default_factory=dict)  # attributes that only some runs have
+    series: list[list[int]] = field(default_factory=list)  # see accounting/series.py

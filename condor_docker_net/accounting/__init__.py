@@ -1,1 +1,1 @@
-"""The ledger."""
+"""The ledgers, what passes between them, and the formats in which they report."""

@@ -1,21 +1,19 @@
 """The node's ledger: one row a run, in SQLite.
 
-`runs` only ever grows. `open_runs` has the latest reading of each run under way, so that a run is accounted
+A row of `runs` never changes. `open_runs` has the latest reading of each run under way, so that a run is accounted
 for even if the node loses power.
 """
 
 import json
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from dataclasses import fields, replace
 from pathlib import Path
 
-from ..errors import Error
-from ..values import Record
+from ..values import Job, Record, Usage
+from . import reports, series
+from .database import Format, insert
 
-APPLICATION_ID = 0x43444E4C  # "CDNL"
-
-# A released migration is never edited. The schema's version, in user_version, is the number applied.
 _COLUMNS_1 = """
     run_id TEXT NOT NULL UNIQUE, global_id TEXT NOT NULL, cluster INTEGER NOT NULL, proc INTEGER NOT NULL,
     run_number INTEGER NOT NULL, owner TEXT NOT NULL, uid INTEGER NOT NULL, accounting_group TEXT NOT NULL,
@@ -23,17 +21,23 @@ _COLUMNS_1 = """
     started REAL NOT NULL, ended REAL NOT NULL, mode TEXT, address TEXT,
     network_in INTEGER, network_out INTEGER, packets_in INTEGER, packets_out INTEGER,
     read_bytes INTEGER, write_bytes INTEGER, reads INTEGER, writes INTEGER,
-    memory_peak INTEGER, memory_peak_anon INTEGER, gaps TEXT NOT NULL, details TEXT NOT NULL
+    memory_peak INTEGER, memory_peak_anon INTEGER, gaps TEXT NOT NULL, details TEXT NOT NULL, series BLOB
 """
-_MIGRATIONS = (
-    (
-        f"PRAGMA application_id = {APPLICATION_ID}",
-        f"CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, {_COLUMNS_1})",
-        f"CREATE TABLE open_runs ({_COLUMNS_1})",
-        "CREATE INDEX runs_by_job ON runs (cluster, proc)",
+FORMAT = Format(
+    title="ledger",
+    knob="DOCKER_NET_LEDGER",
+    application_id=0x43444E4C,  # "CDNL"
+    migrations=(
+        (
+            f"CREATE TABLE runs (id INTEGER PRIMARY KEY AUTOINCREMENT, {_COLUMNS_1})",
+            f"CREATE TABLE open_runs ({_COLUMNS_1})",
+            "CREATE INDEX runs_by_job ON runs (cluster, proc)",
+            "CREATE INDEX runs_by_end ON runs (ended)",
+            "CREATE TABLE identity AS SELECT lower(hex(randomblob(4))) AS id",
+        ),
     ),
 )
-VERSION = len(_MIGRATIONS)
+PRUNED_AT_ONCE = 5000  # so that a finishing job does not wait long for the ledger
 
 
 class Ledger:
@@ -44,19 +48,18 @@ class Ledger:
 
     def write(self, records: Iterable[Record], now: float) -> None:
         """Add the ended runs for good, and note where the others stand."""
-        with self._transaction() as database:
+        with FORMAT.writing(self.path) as database:
             for record in records:
                 row = _row(record, now)
-                values = f"({', '.join(row)}) VALUES ({', '.join(':' + column for column in row)})"
                 if record.ended is None:
-                    database.execute(f"INSERT OR REPLACE INTO open_runs {values}", row)
+                    database.execute(f"INSERT OR REPLACE {insert('open_runs', row)}", row)
                 else:
-                    database.execute(f"INSERT INTO runs {values} ON CONFLICT (run_id) DO NOTHING", row)
+                    database.execute(f"INSERT {insert('runs', row)} ON CONFLICT (run_id) DO NOTHING", row)
                     database.execute("DELETE FROM open_runs WHERE run_id = :run_id", row)
 
     def close_abandoned(self, known: Collection[str], gap: str) -> int:
         """End each open run that is not among `known` at its last reading. Returns how many."""
-        with self._transaction() as database:
+        with FORMAT.writing(self.path) as database:
             cursor = database.execute("SELECT * FROM open_runs")
             columns = ", ".join(column for column, *_ in cursor.description)
             lost = [{"id": run_id, "gap": gap} for run_id, *_ in cursor.fetchall() if run_id not in known]
@@ -68,41 +71,57 @@ class Ledger:
                 database.executemany(f"{statement} WHERE run_id = :id", lost)
             return len(lost)
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Root's alone, since whoever can read a database can also lock it.
-            self.path.touch(mode=0o600)
-            with closing(sqlite3.connect(self.path, timeout=2, isolation_level=None)) as database:
-                self._check_format(database)
-                # With a write-ahead log, an admin's long query does not keep records out.
-                database.execute("PRAGMA journal_mode = WAL")
-                database.execute("PRAGMA synchronous = FULL")
-                database.execute("BEGIN IMMEDIATE")
-                self._migrate(database)
-                yield database
-                database.execute("COMMIT")
-        except (sqlite3.Error, OSError) as error:
-            raise Error(f"cannot write the ledger {self.path}: {error}") from None
+    def prune(self, before: float) -> int:
+        """Delete some of the runs that ended before then. Returns how many."""
+        with FORMAT.writing(self.path) as database:
+            oldest = "SELECT id FROM runs WHERE ended < ? ORDER BY ended LIMIT ?"
+            return database.execute(f"DELETE FROM runs WHERE id IN ({oldest})", (before, PRUNED_AT_ONCE)).rowcount
 
-    def _check_format(self, database: sqlite3.Connection) -> None:
-        (application,) = database.execute("PRAGMA application_id").fetchone()
-        if application != APPLICATION_ID and database.execute("SELECT 1 FROM sqlite_master").fetchone():
-            raise Error(f"{self.path} is another program's database; point DOCKER_NET_LEDGER elsewhere")
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
-            raise Error(f"the ledger {self.path} has version {version}, and this release knows {VERSION}; upgrade")
+    def extent(self) -> tuple[str, range]:
+        """This ledger's name among all others, and the numbers from its oldest record to the newest it ever had."""
+        with FORMAT.reading(self.path) as database:
+            name, first, last = database.execute(
+                "SELECT (SELECT id FROM identity), (SELECT min(id) FROM runs), "
+                "ifnull((SELECT seq FROM sqlite_sequence WHERE name = 'runs'), 0)"
+            ).fetchone()
+            return f"ep-{name}", range(first or last + 1, last + 1)
 
-    @staticmethod
-    def _migrate(database: sqlite3.Connection) -> None:
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        for number, statements in enumerate(_MIGRATIONS[version:], version + 1):
-            for statement in (*statements, f"PRAGMA user_version = {number}"):
-                database.execute(statement)
+    def reports(self, numbers: range) -> list[reports.Report]:
+        return [reports.of_record(record) for record in self._read("id >= ? AND id < ?", numbers.start, numbers.stop)]
+
+    def ended(self, cluster: int | None = None) -> Iterator[Record]:
+        return self._read("1") if cluster is None else self._read("cluster = ?", cluster)
+
+    def during(self, begin: float, end: float) -> list[Record]:
+        """The runs that were under way at some moment from `begin` to `end`."""
+        under_way = [replace(record, ended=None) for record in self._read("started <= ?", end, table="open_runs")]
+        ended = self._read("ended >= ? AND started <= ?", begin, end)
+        return list({record.run_id: record for record in (*under_way, *ended)}.values())
+
+    def over(self, run_ids: Iterable[str]) -> set[str]:
+        """Those of the runs that have their final record."""
+        with FORMAT.reading(self.path) as database:
+            return {one for one in run_ids if database.execute("SELECT 1 FROM runs WHERE run_id = ?", [one]).fetchone()}
+
+    def _read(self, condition: str, *values: float, table: str = "runs") -> Iterator[Record]:
+        with FORMAT.reading(self.path) as database:
+            database.row_factory = sqlite3.Row
+            for row in database.execute(f"SELECT * FROM {table} WHERE {condition}", values):
+                yield _record(row)
 
 
 def _row(record: Record, now: float) -> dict[str, object]:
     row = vars(record) | vars(record.job) | vars(record.usage) | {"ended": record.ended or now}
     del row["job"], row["usage"]
-    return row | {"details": json.dumps(record.details)}
+    return row | {"details": json.dumps(record.details), "series": series.pack(record.series)}
+
+
+def _record(row: sqlite3.Row) -> Record:
+    job, usage = ({field.name: row[field.name] for field in fields(part)} for part in (Job, Usage))
+    return Record(
+        **{name: row[name] for name in ("run_id", "uid", "started", "ended", "mode", "address", "gaps")},
+        job=Job(**job),
+        usage=Usage(**usage),
+        details=json.loads(row["details"]),
+        series=series.unpack(row["series"]),
+    )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import Error
+from . import accounts
 
 
 def parser() -> argparse.ArgumentParser:
@@ -37,6 +38,8 @@ def parser() -> argparse.ArgumentParser:
     status.set_defaults(run=_status)
     for reporter in (doctor, status):
         reporter.add_argument("--json", action="store_true", help="print JSON")
+
+    accounts.register(verb)
 
     daemon = verb("daemon", "run the daemon in the foreground; systemd or condor_master does this for you")
     daemon.add_argument("--log", type=Path, metavar="FILE", help="log to FILE instead of standard error")

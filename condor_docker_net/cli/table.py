@@ -13,20 +13,39 @@ _SIZES = {
 }
 
 
-def size(count: int | None) -> str:
+def size(count: float | None) -> str:
     if count is None:
         return "-"
     value = float(count)
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if value < 999.95:
-            return f"{count} B" if unit == "B" else f"{value:.1f} {unit}"
+            return f"{count:.0f} B" if unit == "B" else f"{value:.1f} {unit}"
         value /= 1000
     return f"{value:.1f} PB"
 
 
-def _text(value: str | None) -> str:
+def text(value: str | None) -> str:
     """Ads are their owners' text, and must not drive the admin's terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in value or "-")
+
+
+def rate(bytes_a_second: float | None) -> str:
+    return "-" if bytes_a_second is None else size(bytes_a_second) + "/s"
+
+
+def duration(seconds: float | None) -> str:
+    """As condor_q writes it."""
+    if seconds is None:
+        return "-"
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 1440}+{minutes // 60 % 24:02}:{minutes % 60:02}:{second:02}"
+
+
+def aligned(rows: Sequence[Sequence[str]], left: int) -> str:
+    """The first `left` columns are text, and the others figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = "<" * left + ">" * (len(widths) - left)
+    return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows)
 
 
 def of_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
@@ -39,13 +58,10 @@ def of_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
         rows.append(
             [
                 name,
-                *(_text(job[key]) for key in _TEXTS.values()),
+                *(text(job[key]) for key in _TEXTS.values()),
                 *(size(job[key]) for key in _SIZES.values()),
             ]
         )
         if job["DockerNetGaps"]:
-            notes.append(f"{name}: {_text(job['DockerNetGaps'])}")
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = "<" * (1 + len(_TEXTS)) + ">" * len(_SIZES)
-    lines = ["  ".join(map("{:{}{}}".format, row, aligns, widths)) for row in rows]
-    return "\n".join([*lines, *notes])
+            notes.append(f"{name}: {text(job['DockerNetGaps'])}")
+    return "\n".join([aligned(rows, left=1 + len(_TEXTS)), *notes])

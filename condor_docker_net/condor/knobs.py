@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 
 import classad2
 
+from ..accounting import places
+from . import amounts
+
 PREFIX = "DOCKER_NET_"
 MODES = ("nat", "host")
 MAX_LOOPBACK_PORTS = 32
@@ -155,6 +158,19 @@ class Settings:
     ledger: Path = _knob(  # noqa: RUF009
         "/var/lib/condor_docker_net/ledger.sqlite", _absolute_path, "the node's ledger, on a local disk"
     )
+    ap_ledger: Path = _knob(  # noqa: RUF009
+        str(places.AP_LEDGER), _absolute_path, "the access point's ledger, in a folder of its own on a local disk"
+    )
+    export_dir: Path = _knob(  # noqa: RUF009
+        str(places.LOCAL_EXPORTS), _absolute_path, "the shared folder through which ledgers pass their records on"
+    )
+    retention: float | None = _knob(
+        "forever", amounts.retention, "how long ledgers, exports and whois keep a run, such as 90 days or 2 years"
+    )
+    metrics_dir: Path = _knob(  # noqa: RUF009
+        str(places.METRICS), _absolute_path, "node_exporter's textfile folder; the default is used if it exists"
+    )
+    whois_connections: int = _knob("1,000,000", amounts.count, "how many connections whois keeps; 0 logs none")
 
 
 KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)}

@@ -14,7 +14,7 @@ from .. import __version__, paths
 from ..cgroups import layout
 from ..errors import Error
 from ..network import docker_driver
-from . import containers, health, housekeeping, requests
+from . import containers, health, housekeeping, recording, requests
 from .node import Node
 from .server import Server
 
@@ -55,6 +55,7 @@ async def _serve(hooks: socket.socket, driver: socket.socket) -> None:
     await health.reload(node)
     docker_driver.serve(driver, containers.Endpoints(node))
     node.spawn(housekeeping.keep_house(node))
+    recording.start(node)
     await Server(node, requests.handle).serve(hooks)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Coroutine
 from pathlib import PurePosixPath
 from typing import Any
@@ -55,6 +56,8 @@ class Node:
         self.last_address: str | None = None
         self.cgroup_bases: set[PurePosixPath] = set()
         self.probed = 0.0
+        self.ended_totals: Counter[str] = Counter()  # for the metrics
+        self.recorded = asyncio.Event()  # the ledger has news to export
 
         self.config_lock = asyncio.Lock()  # a job that starts after condor_reconfig waits for the new settings
         self.firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one

@@ -5,7 +5,7 @@ import logging
 import time
 
 from ..condor import attributes, chirp
-from . import journal, meter
+from . import journal, meter, recording
 from .node import Node
 from .run import Run
 
@@ -46,6 +46,7 @@ async def _sample(node: Node, run: Run) -> None:
             due = now + min(max(age, 1), interval)
             meter.read_all(node, run)
             meter.look_for_strays(node, run)
+            recording.add_point(node, run)
             journal.save(run)
             if not run.chirp_lock.locked():  # else the starter is busy, and the next sample will do
                 node.spawn(publish(run))

@@ -1,23 +1,50 @@
-"""Getting runs into the ledger, however long its disk stays full."""
+"""Getting runs into the ledger, however long its disk stays full, and from there into the shared folder."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
+from ..accounting import exports, places, series
 from ..accounting.ledger import Ledger
 from ..errors import Error
-from . import journal
+from ..values import Record
+from . import journal, metrics, tracing
 from .node import Node
 from .run import Run
 
 MAX_WAITING_RECORDS = 1000
 _ABANDONED = "the node restarted during the run: totals end at the last sample"
+_EXPORT_SECONDS = 60  # without news; to find a folder that has come back, or a file that was deleted
+_PRUNE_SECONDS = 600
+
+
+def start(node: Node) -> None:
+    """All that accounting does unasked."""
+    for work in (_keep_exported, _keep_pruned, metrics.keep_current, tracing.trace):
+        node.spawn(work(node))
+
+
+def add_point(node: Node, run: Run) -> None:
+    """Call this just after the counters have been read."""
+    if run.connected:
+        memory = node.parent(run).memory()
+        run.series = series.extended(run.series, time.time() - run.started, run.usage, memory.anon if memory else 0)
+
+
+def _with_series(run: Run) -> Record:
+    points = run.series
+    if run.ended is not None and run.connected:
+        # Its processes have gone, so the memory that it had last stands for the last interval.
+        points = series.extended(points, run.ended - run.started, run.usage, points[-1][series.MEMORY] if points else 0)
+    return replace(run.record(), series=points)
 
 
 async def record(node: Node, runs: Collection[Run]) -> None:
     """A failure is reported and not raised: the runs stay in the journal, and are tried again."""
     async with node.ledger_lock:
-        records = {run.id: run.record() for run in runs if not run.recorded}
+        records = {run.id: _with_series(run) for run in runs if not run.recorded}
         if not records or not node.config.site:  # without the configuration we do not know the ledger
             return
         try:
@@ -28,6 +55,8 @@ async def record(node: Node, runs: Collection[Run]) -> None:
         for run in runs:
             if run.id in records and records[run.id].ended is not None:
                 run.recorded = True
+                metrics.count_ended(node.ended_totals, run.usage)
+                node.recorded.set()
                 journal.save(run)
         _report(node, None)
 
@@ -43,6 +72,35 @@ async def close_abandoned(node: Node) -> bool:
             return False
         _report(node, None)
         return True
+
+
+async def _keep_exported(node: Node) -> None:
+    while True:
+        node.recorded.clear()
+        ledger, shared = node.settings.ledger, node.settings.export_dir
+        try:
+            # The default folder is there only on a host that is also an access point.
+            if node.config.site and ledger.exists() and (shared != places.LOCAL_EXPORTS or shared.exists()):
+                await asyncio.to_thread(exports.export, Ledger(ledger), shared)
+            node.warnings.set("export", None)
+        except Error as error:
+            failure = f"{error}; the records are safe in the ledger, and follow when that is mended"
+            node.warnings.set("export", None if "ledger" in node.warnings else failure)
+            node.recorded.set()
+            await asyncio.sleep(2)
+        await asyncio.sleep(1)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(node.recorded.wait(), _EXPORT_SECONDS)
+
+
+async def _keep_pruned(node: Node) -> None:
+    while True:
+        pruned = 0
+        if retention := node.settings.retention:
+            async with node.ledger_lock:
+                with contextlib.suppress(Error):  # recording meets the same, and reports it
+                    pruned = await asyncio.to_thread(Ledger(node.settings.ledger).prune, time.time() - retention)
+        await asyncio.sleep(1 if pruned else _PRUNE_SECONDS)
 
 
 def _report(node: Node, error: Error | None) -> None:

@@ -59,6 +59,7 @@ class Run:
     ended: float | None = None
     recorded: bool = False
     cleaned: bool = False
+    series: list[list[int]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # Taken by each step that changes the run, so that a finish cannot overtake a half-made link.

@@ -13,7 +13,7 @@ from ..condor import conflicts, knobs
 from ..errors import Error
 from ..network import docker_engine, firewall, links, probe, uplink
 from ..system import PATH, run_program
-from . import dropins, files, host, setup
+from . import accounts, dropins, files, host, setup
 from .files import Host
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -36,7 +36,8 @@ def examine() -> list[Finding]:
         return [Finding("htcondor", PROBLEM, f"{error}; mend that first")]
     found = [Finding("htcondor", OK, "HTCondor " + ".".join(map(str, this.config.version)))]
     is_ep = (this.config_directory / dropins.EP_NAME).exists() or "ep" in host.roles(this.config)
-    for name, check, all_well in _CHECKS if is_ep else _CHECKS[:1]:
+    is_ap = (this.config_directory / dropins.AP_NAME).exists()
+    for name, check, all_well in (_CHECKS if is_ep else _CHECKS[:1]) + (_LEDGER_CHECK,) * is_ap:
         try:
             results = list(check(this))
         except (Error, OSError) as error:
@@ -152,6 +153,12 @@ def _daemon(this: Host) -> Findings:
     yield from ((WARNING, text) for text in report["warnings"])
 
 
+def _ledger(this: Host) -> Findings:
+    yield from ((PROBLEM, text) for text in accounts.problems(this.config))
+    yield from ((WARNING, text) for text in accounts.warnings(this.config))
+
+
+_LEDGER_CHECK = ("ledger", _ledger, "the access point's ledger is up to date")
 _CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
     ("files", _files, "all that setup writes is in place"),
     ("knobs", _knobs, "all are valid"),

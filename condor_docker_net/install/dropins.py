@@ -9,6 +9,7 @@ from ..condor.config import SITE_HOOKS, Config
 from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB
 from ..hooks.protocol import HOOK_KEYWORD, SITE_VIEW
 from ..paths import LIBEXEC, LOG
+from . import accounts
 
 EP_NAME = "99-condor_docker_net-ep.conf"
 AP_NAME = "99-condor_docker_net-ap.conf"
@@ -100,7 +101,7 @@ def _site_hooks(config: Config) -> list[str]:
     return ["# Our keyword replaces the site's, so these pass its other hooks on.\n" + "".join(lines)] * bool(lines)
 
 
-def access_point() -> str:
+def access_point(program: str = "/usr/local/bin/condor_docker_net") -> str:
     reason = attributes.HOLD_REASON
     sections = [
         f"# What execute points may write to the job ad.\n{_chirp_prefixes()}",
@@ -115,5 +116,6 @@ SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNet
 SYSTEM_PERIODIC_HOLD_DockerNet = isString({reason}) && DockerNetRun =?= NumShadowStarts && JobStatus == 2
 SYSTEM_PERIODIC_HOLD_DockerNet_REASON = {reason}
 """,
+        accounts.dropin_section(program),
     ]
     return _dropin("the access point's part.", sections)

@@ -40,7 +40,7 @@ class Host:
 
 
 def access_point(host: Host) -> list[File]:
-    return [File(host.config_directory / dropins.AP_NAME, dropins.access_point())]
+    return [File(host.config_directory / dropins.AP_NAME, dropins.access_point(host.program))]
 
 
 def execute_point(host: Host) -> list[File]:

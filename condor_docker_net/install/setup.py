@@ -10,7 +10,7 @@ from ..condor import conflicts, knobs
 from ..errors import Error
 from ..hooks import client
 from ..system import replace_file, run_program
-from . import dropins, files, helper, host
+from . import accounts, dropins, files, helper, host
 from .files import File, Host
 
 
@@ -46,6 +46,8 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
         paths.LIBEXEC.mkdir(parents=True, exist_ok=True)
         helper.install()
         yield f"built {paths.ENTER_HELPER}"
+    if "ap" in roles:
+        yield from accounts.make_folders(this.config)
     changed = [file for file in planned if not is_current(file)]
     before = {file.path: file.path.read_bytes() if file.path.exists() else None for file in changed}
     for file in changed:

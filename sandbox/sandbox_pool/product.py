@@ -22,7 +22,8 @@ _GLIBC_MINORS = range(17, 42)  # From manylinux2014 to trixie, the oldest root.
 def ensure_dependencies(root: Path) -> Path:
     """Return a layer for `root` with a virtual environment in which the checkout installs offline."""
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
-    requirements = sorted({*project["project"]["dependencies"], *project["build-system"]["requires"]})
+    plot = project["project"]["optional-dependencies"]["plot"]
+    requirements = sorted({*project["project"]["dependencies"], *plot, *project["build-system"]["requires"]})
     provision = GUEST_FILES / "provision"
 
     def build(layer: Path) -> None:

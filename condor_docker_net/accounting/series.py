@@ -1,0 +1,48 @@
+"""A run's use over time, in a bounded number of points."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from ..values import Usage
+
+MAX_POINTS = 120
+
+# Milliseconds since the start; the totals so far of network in, network out, read and written; and the most
+# anonymous memory seen since the point before. What was not measured is 0 here, and undefined in the run's totals.
+Point = Sequence[int]
+TIME, NETWORK_IN, NETWORK_OUT, READ, WRITTEN, MEMORY = range(6)
+WIDTH = 6
+
+
+def extended(series: Sequence[Point], seconds: float, usage: Usage, memory: int) -> list[list[int]]:
+    """With one more point. Since the counters are totals, dropping a point loses detail but no byte."""
+    points = [list(point) for point in series] or [[0] * WIDTH]
+    if (usage.memory_peak_anon or 0) > max(point[MEMORY] for point in points):
+        memory = usage.memory_peak_anon or 0  # a spike between two points
+    counters = usage.network_in, usage.network_out, usage.read_bytes, usage.write_bytes
+    milliseconds = max(round(seconds * 1000), points[-1][TIME] + 1)  # the clock may be set back
+    points.append([milliseconds, *(count or 0 for count in counters), memory])
+    if len(points) > MAX_POINTS:
+        # The one whose neighbours are closest, so that the points stay about evenly spread.
+        index = min(range(1, len(points) - 1), key=lambda i: points[i + 1][TIME] - points[i - 1][TIME])
+        dropped = points.pop(index)
+        points[index][MEMORY] = max(points[index][MEMORY], dropped[MEMORY])
+    return points
+
+
+def rates(series: Sequence[Point], counter: int) -> list[float]:
+    """Bytes a second between each point and the next."""
+    return [1000 * (b[counter] - a[counter]) / max(b[TIME] - a[TIME], 1) for a, b in pairwise(series)]
+
+
+def pack(series: Sequence[Point]) -> bytes | None:
+    """Column by column, as differences, which compress to a fraction of the totals."""
+    columns = [[b - a for a, b in pairwise((0, *column))] for column in zip(*series, strict=True)]
+    return zlib.compress(json.dumps(columns, separators=(",", ":")).encode()) if columns else None
+
+
+def unpack(packed: bytes | None) -> list[list[int]]:
+    columns = json.loads(zlib.decompress(packed)) if packed else []
+    return [list(point) for point in zip(*map(accumulate, columns), strict=True)]

@@ -1,0 +1,186 @@
+"""`condor_qacct`: finished runs, with the options of Grid Engine's qacct."""
+
+import argparse
+import io
+import itertools
+import math
+import os
+import sys
+import time
+from pathlib import Path
+
+from .. import __version__
+from ..accounting import places, queries, reports, sources
+from ..accounting.queries import Query, Selection
+from ..condor import lookup
+from ..errors import Error
+from . import dates, runs, table
+
+_PROGRAM = "condor_qacct"
+_DAY = 86400
+_GROUPINGS = {"Machine": "host", "AcctGroup": "group", "Owner": "owner"}
+
+
+def time_option(text: str) -> dates.Span:
+    try:
+        return dates.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def positive(text: str) -> float:
+    try:
+        if 0 < (number := float(text)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def add_period(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-b", "--begin", type=time_option, metavar="TIME", help="runs that ended from TIME on")
+    parser.add_argument(
+        "-e", "--end", type=time_option, metavar="TIME", help="runs that ended up to TIME; a day or month is included"
+    )
+    parser.add_argument("-d", "--days", type=positive, help="the last DAYS days, or as many from -b or up to -e")
+
+
+def period(options: argparse.Namespace) -> tuple[float | None, float | None]:
+    """Raises a ValueError for options that contradict each other."""
+    begin = options.begin and options.begin.begin
+    end = options.end and (options.end.end if options.end.is_days else options.end.begin)
+    if options.days:
+        if options.begin and options.end:
+            raise ValueError("give at most two of -b, -e and -d")
+        if options.begin:
+            end = begin + options.days * _DAY
+        else:
+            begin = (end or time.time()) - options.days * _DAY
+    if begin is not None and end is not None and begin >= end:
+        raise ValueError("the period is empty: -b must be earlier than -e")
+    return begin, end
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog=_PROGRAM,
+        add_help=False,
+        description="Show what finished runs used: each run with -j, and their sums without.",
+        epilog=f"A TIME is like {dates.EXAMPLES}. A run counts whole in the period in which it ended. "
+        "Names may hold the patterns *, ? and [...]. Exit status: 0 success, 1 failure or no such job, 2 usage.",
+    )
+    top.add_argument("-help", "--help", action="help", help="show this")
+    top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+
+    def choice(short: str, name: str, metavar: str, help: str) -> None:
+        top.add_argument(short, name, nargs="?", const="", type=_typed, metavar=metavar, help=help)
+
+    choice("-j", "--job", "ID|NAME|PATTERN", "show each run of these jobs (12, 12.0, a batch name), or of all")
+    choice("-o", "--owner", "OWNER", "only this owner's runs; alone, a sum for each owner")
+    choice("-g", "--group", "GROUP", "the same by accounting group; a group includes its subgroups")
+    choice("-h", "--host", "HOST", "the same by execute point")
+    add_period(top)
+    top.add_argument("-f", "--file", type=Path, help="read this ledger, export or shared folder")
+    output = top.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print a list with an object for each run or sum")
+    output.add_argument("--csv", action="store_true", help="print the same for a spreadsheet")
+    output.add_argument("--plot", type=Path, metavar="FILE", help="draw a run over time, as .png, .svg or .pdf")
+    top.add_argument("--run", type=int, metavar="N", help="with -j, only the run with this number")
+    return top
+
+
+def _typed(text: str) -> str:
+    return os.fsencode(text.strip()).decode(errors="replace")
+
+
+def main() -> int:
+    top = parser()
+    options = top.parse_args()
+    try:
+        begin, end = period(options)
+    except ValueError as error:
+        top.error(str(error))
+    if options.job is None and (options.plot or options.run is not None):
+        top.error("--plot and --run need -j")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        path = options.file or default_source()
+        now = None if options.file else time.time()
+        selection = Selection(options.job, options.owner, options.group, options.host, begin, end, options.run, now)
+        with sources.opened(path, queries.cluster_of(options.job), warn) as database:
+            (_sum if options.job is None else _show)(Query(database, selection), options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # else the last flush complains
+    except (Error, OSError) as error:
+        warn(str(error))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def warn(message: str) -> None:
+    print(f"{_PROGRAM}: {table.text(message)}", file=sys.stderr)
+
+
+def default_source() -> Path:
+    """The access point's ledger; on other hosts the best that the caller can read."""
+    if os.path.exists(ledger := lookup.path("DOCKER_NET_AP_LEDGER", places.AP_LEDGER)):
+        return ledger
+    for knob, default in (("DOCKER_NET_LEDGER", places.NODE_LEDGER), ("DOCKER_NET_EXPORT_DIR", places.LOCAL_EXPORTS)):
+        if os.access(path := lookup.path(knob, default), os.R_OK):
+            return path
+    raise Error(f"there is no ledger at {ledger}; name one with -f, or have condor_docker_net setup run on this host")
+
+
+def _show(query: Query, options: argparse.Namespace) -> None:
+    found = query.runs()
+    if first := next(found, None):
+        found = itertools.chain([first], found)
+    elif options.job or options.plot:
+        narrowed = options.owner or options.group or options.host or options.begin or options.end or options.days
+        hint = " that meets the other options" if narrowed or options.run is not None else " in the ledger"
+        raise Error(f"job {options.job or '*'} not found: it has no finished run{hint}")
+    if options.plot:
+        _plot(query, list(itertools.islice(found, 1000)), options.plot)
+    elif options.json:
+        runs.print_json(map(reports.completed, found))
+    elif options.csv:
+        names = [*reports.TYPES, *reports.DERIVED, "Started", "Ended", *query.detail_names()]
+        times = {"Started": reports.START, "Ended": reports.END}
+        rows = (reports.completed(run) | {key: dates.shown(run[name]) for key, name in times.items()} for run in found)
+        runs.print_csv(names, rows)
+    else:
+        for run in found:
+            print(runs.block(run))
+
+
+def _plot(query: Query, found: list[reports.Run], file: Path) -> None:
+    from . import plot
+
+    if len({run["GlobalJobId"] for run in found}) > 1:
+        example = found[-1]["GlobalJobId"]
+        raise Error(f"--plot draws one job, and several match; name one as CLUSTER.PROC, or in full as {example}")
+    for run in reversed(found):
+        if series := query.series(run):
+            plot.draw(run, series, file)
+            if found[1:]:
+                warn(f"drew run {run['DockerNetRun']} of {len(found)}; --run chooses another")
+            return
+    raise Error(
+        "there is nothing to draw: only the node's record has a run's series, and none has come here "
+        "through DOCKER_NET_EXPORT_DIR"
+    )
+
+
+def _sum(query: Query, options: argparse.Namespace) -> None:
+    by = [column for column, option in _GROUPINGS.items() if getattr(options, option) is not None]
+    sums = query.sums(by)
+    if options.json:
+        runs.print_json(sums)
+    elif options.csv:
+        runs.print_csv([*by, *queries.SUMS], sums)
+    else:
+        print(runs.table(sums, by) if sums else "no runs match")

@@ -1,0 +1,124 @@
+"""HTCondor's epoch files: the job ad as each run's shadow last had it, followed by a banner line.
+
+Much in such an ad is left over from earlier runs. This decides what belongs to the run that has just ended.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import classad2
+
+from . import ads, attributes
+
+_BANNER = re.compile(
+    rb'^\*\*\* (?:(\w+) )?ClusterId=(\d+) ProcId=(-?\d+) \S+ Owner="(.*)" CurrentTime=(\d+)\r?\n', re.M
+)
+_COPIED = ("GlobalJobId", "JobUniverse", "RemoteHost", "CpusProvisioned", "MemoryProvisioned", "QDate")
+_CPU = ("RemoteUserCpu", "RemoteSysCpu")
+_OURS = (*(total.name for total in attributes.TOTALS), *(fact.name for fact in attributes.FACTS))
+_DETAIL = r"Network(?:In_|Out_|Peak|Denied|Quota)\w+|NetworkBandwidth|Adopted\w+"
+_OTHERS = (
+    *("AcctGroup", "AccountingGroup", "JobBatchName", "Cmd", "NumShadowStarts", "ShadowBday", "ResidentSetSize"),
+    *("JobCurrentStart\\w*Date", "JobCurrentReconnectAttempt", "Transfer(?:In|Out)putStats"),
+    *("ExitBySignal", "ExitCode", "ExitSignal", "VacateReason", "HoldReason", "LastVacateTime"),
+)
+# An ad has some 150 lines, and parsing is most of ingest's work.
+_WANTED = re.compile(rf"^(?:{'|'.join((*_COPIED, *_CPU, *_OURS, *_OTHERS, _DETAIL))}) = .*".encode(), re.M | re.I)
+_IS_DETAIL = re.compile(_DETAIL)
+_MAX_NAME = 256  # as on the node
+_NO_TOTALS = "the job ad has no totals for this run: it did not start, or its node did not report them"
+
+
+@dataclass(frozen=True)
+class Contents:
+    runs: list[dict[str, object]]
+    problem: str | None  # the runs are those that are whole in spite of it
+
+
+def parse(text: bytes, *, one_job: bool = True) -> Contents:
+    banners = list(_BANNER.finditer(text))
+    if not banners:
+        return Contents([], "it is torn, or not an epoch file: it has no whole ad")
+    problem = None if banners[-1].end() == len(text) else "it is torn: its last ad has no end"
+    runs, begin = [], 0
+    for banner in banners:
+        body, begin = text[begin : banner.start()], banner.end()
+        if one_job and banner.group(2, 3, 4) != banners[-1].group(2, 3, 4):
+            problem = "it has ads of more than one job"
+        elif banner[1] in (None, b"EPOCH"):  # the others tell of a shadow's start, and of file transfers
+            # After a write that was cut short, the next ad begins in the middle of a line.
+            if len(re.findall(rb"^GlobalJobId = ", body, re.M)) > 1:
+                problem = "it is torn: two of its ads run together"
+                continue
+            ad = ads.parse(b"\n".join(line.rstrip(b"\r") for line in _WANTED.findall(body)))
+            job = {"ClusterId": int(banner[2][:30]), "ProcId": int(banner[3][:30])}
+            runs.append(_run(ad, int(banner[5][:30])) | job | {"Owner": banner[4].decode(errors="replace")})
+    return Contents(runs, problem)
+
+
+def _value(ad: Any, name: str) -> object:
+    try:
+        value = ad.get(name)
+    except ValueError:  # an escape that is not UTF-8
+        return None
+    return value if type(value) in (int, float, str, bool) else None
+
+
+def _run(ad: Any, ended: int) -> dict[str, object]:
+    def number(name: str) -> int:
+        return ads.literal(ad, name, int) or 0
+
+    def text(name: str) -> str:
+        return ads.literal(ad, name, str) or ""
+
+    started = number("JobCurrentStartDate") or number("ShadowBday") or ended
+    run_number = _run_number(ad, started)
+    is_first = run_number == 1
+    is_counted = number("DockerNetRun") == run_number
+    run = {name: _value(ad, name) for name in (*_COPIED, *_CPU)}
+    if is_counted:
+        run |= {name: _value(ad, name) for name in (*_OURS, *sorted(filter(_IS_DETAIL.fullmatch, ad.keys())))}
+    else:
+        run["DockerNetGaps"] = _NO_TOTALS
+    # HTCondor 23 gives no reason, and keeps the time of an earlier run's eviction.
+    evicted = number("LastVacateTime") > started and number("LastVacateTime") >= ended - 1
+    reason = text("VacateReason") or text("HoldReason") or ("evicted" if evicted else None)
+    if not reason or is_first or (is_counted and text("DockerNetState") == "final"):
+        status = "ExitSignal" if _value(ad, "ExitBySignal") else "ExitCode"
+        run[status] = _value(ad, status)
+    if number("JobCurrentStartExecutingDate") >= started:
+        run["ResidentSetSize"] = _value(ad, "ResidentSetSize")
+    for way in ("In", "Out"):
+        staged = _staged(ad, f"Transfer{way}putStats")
+        is_fresh = is_first or not staged or number(f"JobCurrentStartTransfer{way}putDate") >= started
+        run[f"Staged{way}Bytes"] = staged if is_fresh else None
+    return run | {
+        "GlobalJobId": text("GlobalJobId")[:_MAX_NAME],
+        "DockerNetRun": run_number,
+        "AcctGroup": (text("AcctGroup") or text("AccountingGroup"))[:_MAX_NAME] or None,
+        "JobBatchName": (text("JobBatchName") or text("Cmd").rpartition("/")[2])[:_MAX_NAME],
+        "JobCurrentStartDate": started,
+        "CompletionDate": ended,
+        "VacateReason": reason,
+    }
+
+
+def _run_number(ad: Any, started: int) -> int:
+    """A shadow that only reconnects, as after a restart of the schedd, also counts in NumShadowStarts."""
+    shadows = ads.literal(ad, "NumShadowStarts", int) or 0
+    if (ads.literal(ad, "ShadowBday", int) or 0) <= started or shadows < 2:
+        return shadows
+    counted = ads.literal(ad, "DockerNetRun", int) or 0
+    reconnected = ads.literal(ad, "JobCurrentReconnectAttempt", int) is None
+    is_current = reconnected or ads.literal(ad, "DockerNetState", str) == "running"
+    return counted if is_current and 0 < counted <= shadows else shadows - 1
+
+
+def _staged(ad: Any, name: str) -> int:
+    """Over all protocols. BytesSent and BytesRecvd are sums over all runs, and leave out URLs."""
+    statistics = ad.get(name) if name in ad else None
+    if not isinstance(statistics, classad2.ClassAd):
+        return 0
+    sizes = (key for key in statistics if key.endswith("SizeBytesLastRun"))
+    return sum(ads.literal(statistics, key, int) or 0 for key in sizes)

@@ -1,0 +1,168 @@
+"""Logging jobs' connections as the kernel announces them, for `whois`."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+import time
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from ..accounting import places
+from ..accounting.connections import Connection, Ends, Gap, Log
+from ..errors import Error
+from ..network import conntrack
+from ..values import Job
+from .node import Node
+
+_BATCH = 500  # events between two turns of the event loop
+_BATCH_PAUSE_SECONDS = 0.03  # so that a flood takes a part of one core, and no more
+_GATHER_SECONDS = 0.1
+_WRITE_SECONDS = 1
+_IDLE_WRITE_SECONDS = 60
+_RESYNC_SECONDS = 30
+_LINGER_SECONDS = 10
+_MAX_WAITING = 100_000
+_SHARE = 10  # one run may fill a tenth of the log, so that it cannot push out the others' history, or its own
+
+
+@dataclass
+class _Holder:
+    run_id: str
+    job: Job
+    started: float
+    addresses: list[bytes]
+    seen: float
+    connections: int = 0
+
+
+class _Tracer:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._runs: dict[str, _Holder] = {}
+        self._holders: dict[bytes, _Holder] = {}
+        self._events: list[Connection] = []
+        self._gaps: dict[str, Gap] = {}
+        self._written = 0.0
+        self._lost_since: float | None = None
+
+    @property
+    def _log(self) -> Log:
+        return Log(places.connections(self._node.settings.ledger))
+
+    async def listen(self, notices: socket.socket) -> None:
+        away_since = await asyncio.to_thread(self._log.last_written)
+        self._learn_addresses()
+        if self._runs:
+            since = max(away_since, min(holder.started for holder in self._runs.values()))
+            self._add_gap(since, "the daemon was not listening; it found only what the kernel still remembered")
+            await self._resync(since)
+        loop, heard = asyncio.get_running_loop(), time.time()
+        readable = asyncio.Event()
+        while self._node.settings.whois_connections:
+            loop.add_reader(notices, readable.set)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(readable.wait(), _WRITE_SECONDS)
+            loop.remove_reader(notices)
+            readable.clear()
+            self._learn_addresses()
+            emptied = self._receive(notices, heard)
+            heard = time.time() if emptied else heard
+            if self._lost_since and (emptied or time.time() - self._lost_since > _RESYNC_SECONDS):
+                since, self._lost_since = self._lost_since, None
+                self._add_gap(since, "connections came faster than they could be logged")
+                await self._resync(since)
+            await self._write()
+            await asyncio.sleep(_GATHER_SECONDS if emptied else _BATCH_PAUSE_SECONDS)
+
+    def _learn_addresses(self) -> None:
+        """A run is remembered a little longer than the daemon has it, since its last events may still be queued."""
+        now = time.monotonic()
+        for run in self._node.runs.values():
+            if holder := self._runs.get(run.id):
+                holder.seen = now
+            elif run.link and run.mode == "nat" and not run.cleaned:
+                addresses = [ip_address(text).packed for text in (run.link.address, run.link.address6) if text]
+                holder = self._runs[run.id] = _Holder(run.id, run.job, run.started, addresses, now)
+                self._holders |= dict.fromkeys(addresses, holder)
+        for holder in [holder for holder in self._runs.values() if now - holder.seen > _LINGER_SECONDS]:
+            del self._runs[holder.run_id]
+            for address in holder.addresses:
+                if self._holders.get(address) is holder:
+                    del self._holders[address]
+
+    def _receive(self, notices: socket.socket, heard: float) -> bool:
+        """True if nothing more is waiting."""
+        now = time.time()
+        for _ in range(_BATCH):
+            try:
+                for flow in conntrack.parse(notices.recv(1 << 14)):
+                    self._note(flow, now)
+            except BlockingIOError:
+                return True
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                self._lost_since = self._lost_since or heard
+        return False
+
+    async def _resync(self, since: float) -> None:
+        """The kernel does not say when these began, so they count from when we stopped hearing."""
+        ours = set(self._holders)
+        flows = (flow for flow in conntrack.current() if flow.caller.address in ours or flow.callee.address in ours)
+        for flow in await asyncio.to_thread(lambda: list(flows)):
+            self._note(flow, since)
+
+    def _note(self, flow: conntrack.Flow, when: float) -> None:
+        ends: Ends
+        if holder := self._holders.get(flow.caller.address):
+            ends = flow.protocol, False, *flow.caller, *flow.caller_as, *flow.called_as
+        elif holder := self._holders.get(flow.callee.address):
+            ends = flow.protocol, True, *flow.callee, *flow.called_as, *flow.caller
+        else:
+            return
+        holder.connections += not flow.is_over
+        if not flow.is_over and holder.connections > max(self._node.settings.whois_connections // _SHARE, 1):
+            self._add_gap(
+                when, f"job {holder.job} of {holder.job.owner} made more connections than are logged for a run"
+            )
+        elif len(self._events) >= _MAX_WAITING:
+            self._add_gap(when, "the log could not be written")
+        else:
+            second = int(max(when, holder.started))
+            self._events.append(Connection(holder.run_id, holder.job, ends, second, second if flow.is_over else None))
+
+    def _add_gap(self, since: float, reason: str) -> None:
+        known = self._gaps.get(reason)
+        self._gaps[reason] = Gap(known.since if known else int(since), int(time.time()) + 1, reason)
+
+    async def _write(self) -> None:
+        now, settings = time.time(), self._node.settings
+        if abs(now - self._written) < (_WRITE_SECONDS if self._events or self._gaps else _IDLE_WRITE_SECONDS):
+            return
+        self._written = now
+        keep_since = now - settings.retention if settings.retention else 0
+        try:
+            arguments = self._events, self._gaps.values(), int(now), settings.whois_connections, keep_since
+            await asyncio.to_thread(self._log.write, *arguments)
+        except Error as error:
+            self._node.warnings.set("whois", f"{error}; connections wait in memory until that is mended")
+            return
+        self._events, self._gaps = [], {}
+        off = "whois learns of no connections; set the sysctl net.netfilter.nf_conntrack_events to 1"
+        self._node.warnings.set("whois", off if conntrack.events_are_off() else None)
+
+
+async def trace(node: Node) -> None:
+    """Nothing here keeps a job from running."""
+    tracer = _Tracer(node)
+    while True:
+        if not node.settings.whois_connections:
+            node.warnings.set("whois", None)
+        elif node.config.site:
+            try:
+                with conntrack.notices() as notices:
+                    await tracer.listen(notices)
+            except (Error, OSError) as error:
+                node.warnings.set("whois", f"cannot log connections for whois: {error}")
+        await asyncio.sleep(2)

@@ -1,0 +1,1 @@
+"""What feeds the access point's ledger. The schedd runs it, as HTCondor's own user."""

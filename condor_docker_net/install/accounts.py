@@ -1,0 +1,86 @@
+"""What `setup` and `doctor` do for the access point's ledger."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ..accounting import places
+from ..accounting.accounts import Accounts
+from ..condor.config import Config
+from ..errors import Error
+from ..ingest import service, spool
+from ..system import run_program
+
+CRON_JOB = "DockerNetIngest"
+_LATE_SECONDS = 120
+
+
+def dropin_section(program: str) -> str:
+    return f"""\
+# Each run's ad, for the ledger that condor_qacct reads. A folder that the site chose is read, but not emptied.
+if ! defined JOB_EPOCH_HISTORY_DIR
+  JOB_EPOCH_HISTORY_DIR = $(SPOOL)/{places.EPOCHS}
+endif
+VALID_SPOOL_FILES = $(VALID_SPOOL_FILES) {places.EPOCHS}
+SCHEDD_CRON_JOBLIST = $(SCHEDD_CRON_JOBLIST) {CRON_JOB}
+SCHEDD_CRON_{CRON_JOB}_EXECUTABLE = {program}
+SCHEDD_CRON_{CRON_JOB}_ARGS = ingest --follow
+SCHEDD_CRON_{CRON_JOB}_MODE = WaitForExit
+SCHEDD_CRON_{CRON_JOB}_PERIOD = 1s
+SCHEDD_CRON_{CRON_JOB}_RECONFIG = true
+"""
+
+
+def make_folders(config: Config) -> Iterator[str]:
+    """They belong to HTCondor's user, as SPOOL does. A folder that is there already is the admin's."""
+    this, spool_folder = service.plan(config), Path(config.effective.get("SPOOL", ""))
+    if not spool_folder.is_absolute() or not spool_folder.is_dir():
+        raise Error(f"SPOOL = {spool_folder} is not a folder; make it, for HTCondor's user, and run setup again")
+    owner = spool_folder.stat()
+    local = [this.shared] if this.shared == places.LOCAL_EXPORTS else []
+    for folder in (spool_folder / places.EPOCHS, this.ledger.parent, *local):
+        if not folder.exists():
+            folder.mkdir(mode=0o755, parents=True)
+            os.chown(folder, owner.st_uid, owner.st_gid)
+            yield f"made {folder}"
+    if (status := this.ledger.parent.stat()).st_uid != owner.st_uid and not status.st_mode & 0o020:
+        raise Error(
+            f"HTCondor's user cannot write to {this.ledger.parent}; "
+            "give that folder to it, or have DOCKER_NET_AP_LEDGER name a file in a new one"
+        )
+
+
+def problems(config: Config) -> Iterator[str]:
+    this = service.plan(config)
+    log = Path(config.effective.get("LOG", ""), service.LOG_NAME)
+    if CRON_JOB not in config.effective.get("SCHEDD_CRON_JOBLIST", ""):
+        yield "SCHEDD_CRON_JOBLIST is set after our drop-in and undoes it; set it in an earlier file"
+    if not this.epochs or not this.epochs.is_dir():
+        yield "JOB_EPOCH_HISTORY_DIR is not a folder, so no run reaches the ledger; run condor_docker_net setup"
+    elif this.owns_epochs and (late := _late_files(this.epochs)):
+        yield f"{late} files wait in {this.epochs}; start the schedd, or see {log} and the SchedLog"
+    with suppress(Error):  # no collector, which is not for us to judge
+        name = config.effective.get("FULL_HOSTNAME", "")
+        here = f'Machine == "{name}" && isString({service.PROBLEMS})'
+        told = run_program("condor_status", "-schedd", "-constraint", here, "-af", service.PROBLEMS, timeout=10)
+        yield from filter(None, map(str.strip, told.splitlines()))
+
+
+def _late_files(folder: Path) -> int:
+    late = 0
+    for path in folder.glob("*job.runs.*"):
+        with suppress(FileNotFoundError):
+            late += time.time() - path.stat().st_mtime > _LATE_SECONDS
+    return late
+
+
+def warnings(config: Config) -> Iterator[str]:
+    this = service.plan(config)
+    if this.epochs and (aside := sorted((this.epochs / spool.SET_ASIDE).glob("*"))):
+        others = f" and {len(aside) - 1} more files were" if aside[1:] else " was"
+        yield f"{str(aside[0])!r}{others} set aside; {service.LOG_NAME} says why; delete what you have looked at"
+    if this.ledger.exists():
+        for path, problem in Accounts(this.ledger).set_aside()[:10]:
+            yield f"{str(path)!r} is set aside: {problem}; delete it, and its ledger will export it again"
