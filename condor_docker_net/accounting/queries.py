@@ -10,7 +10,7 @@ from typing import Any
 from . import accounts, reports, series
 from .reports import Run
 
-_JOB_ID = re.compile(r"(?:.*#)?([0-9]{1,18})(?:\.([0-9]{1,18})?)?(#[0-9]+)?")
+_JOB_ID = re.compile(r"(?:[^#]*#(?=.*#))?([0-9]{1,18})(?:\.([0-9]{1,18})?)?(#[0-9]+)?")
 # The node reports a moment before the access point does, and half a run would only confuse.
 AD_AWAITED_SECONDS = 8
 
