@@ -67,9 +67,9 @@ def register(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
     qacct.add_period(export)
     export.set_defaults(run=_export, usage_error=export.error)
 
-    ingest = verb("ingest", "bring the access point's ledger up to date; the schedd does this for you")
+    ingest = verb("ingest", "bring the access point's ledger up to date; condor_master does this for you")
     either = ingest.add_mutually_exclusive_group()
-    either.add_argument("--follow", action="store_true", help="keep at it, as the schedd's cron job")
+    either.add_argument("--follow", action="store_true", help="keep at it until stopped")
     either.add_argument(
         "files", nargs="*", type=Path, default=[], metavar="FILE", help="take earlier runs from this epoch history"
     )
@@ -96,9 +96,7 @@ def _export(options: argparse.Namespace) -> int:
     if options.begin or options.end or options.days:
         options.usage_error("-b, -e and -d need --format gridengine")
     if options.format == "adstash":
-        text = json.dumps(adstash.field_properties(), indent=2) + "\n"
-        options.target.write_text(text) if options.target else sys.stdout.write(text)
-        return 0
+        return _export_adstash(options)
     target = options.target or lookup.path("DOCKER_NET_EXPORT_DIR", places.LOCAL_EXPORTS)
     if not target.is_dir():
         raise Error(f"{target} is not a folder; make or mount it, or name another")
@@ -116,6 +114,15 @@ def _export(options: argparse.Namespace) -> int:
             print(f"wrote {count} new records of {path} to {folder}")
     if options.json:
         print(json.dumps(done, indent=2))
+    return 0
+
+
+def _export_adstash(options: argparse.Namespace) -> int:
+    from ..condor import config, knobs
+
+    classes = knobs.read(config.load().site)[0].class_networks if config.is_installed() else {}
+    text = json.dumps(adstash.field_properties(classes), indent=2) + "\n"
+    options.target.write_text(text) if options.target else sys.stdout.write(text)
     return 0
 
 
@@ -159,7 +166,7 @@ def _ingest(options: argparse.Namespace) -> int:
     from ..ingest import service
 
     if options.follow:
-        service.follow(config.load())
+        service.follow()
     plan = service.plan(config.load())
     records, aside = 0, []
     for outcome in service.backfill(plan, options.files) if options.files else service.once(plan):

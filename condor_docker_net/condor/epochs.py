@@ -17,7 +17,7 @@ _BANNER = re.compile(
 _COPIED = ("GlobalJobId", "JobUniverse", "RemoteHost", "CpusProvisioned", "MemoryProvisioned", "QDate")
 _CPU = ("RemoteUserCpu", "RemoteSysCpu")
 _OURS = (*(total.name for total in attributes.TOTALS), *(fact.name for fact in attributes.FACTS))
-_DETAIL = r"Network(?:In_|Out_|Peak|Denied|Quota)\w+|NetworkBandwidth|Adopted\w+"
+_DETAIL = "|".join(detail.name.replace("*", r"\w+") for detail in attributes.DETAILS)
 _OTHERS = (
     *("AcctGroup", "AccountingGroup", "JobBatchName", "Cmd", "NumShadowStarts", "ShadowBday", "ResidentSetSize"),
     *("JobCurrentStart\\w*Date", "JobCurrentReconnectAttempt", "Transfer(?:In|Out)putStats"),

@@ -56,7 +56,6 @@ async def record(node: Node, runs: Collection[Run]) -> None:
             if run.id in records and records[run.id].ended is not None:
                 run.recorded = True
                 metrics.count_ended(node.ended_totals, run.usage)
-                node.recorded.set()
                 journal.save(run)
         _report(node, None)
 
@@ -75,22 +74,24 @@ async def close_abandoned(node: Node) -> bool:
 
 
 async def _keep_exported(node: Node) -> None:
+    done = None
     while True:
-        node.recorded.clear()
+        await asyncio.sleep(1)
         ledger, shared = node.settings.ledger, node.settings.export_dir
+        state = ledger, shared, node.ended_totals["runs"], time.monotonic() // _EXPORT_SECONDS
+        if state == done or not node.config.site:
+            continue
         try:
             # The default folder is there only on a host that is also an access point.
-            if node.config.site and ledger.exists() and (shared != places.LOCAL_EXPORTS or shared.exists()):
+            if ledger.exists() and (shared != places.LOCAL_EXPORTS or shared.exists()):
                 await asyncio.to_thread(exports.export, Ledger(ledger), shared)
-            node.warnings.set("export", None)
-        except Error as error:
+        except (Error, OSError) as error:
             failure = f"{error}; the records are safe in the ledger, and follow when that is mended"
             node.warnings.set("export", None if "ledger" in node.warnings else failure)
-            node.recorded.set()
             await asyncio.sleep(2)
-        await asyncio.sleep(1)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(node.recorded.wait(), _EXPORT_SECONDS)
+        else:
+            node.warnings.set("export", None)
+            done = state
 
 
 async def _keep_pruned(node: Node) -> None:

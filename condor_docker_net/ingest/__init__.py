@@ -1,1 +1,1 @@
-"""What feeds the access point's ledger. The schedd runs it, as HTCondor's own user."""
+"""What feeds the access point's ledger. condor_master runs it, and it becomes HTCondor's own user."""

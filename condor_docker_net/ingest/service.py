@@ -1,8 +1,10 @@
-"""`condor_docker_net ingest`: one round by hand, or all the time as a cron job of the schedd."""
+"""`condor_docker_net ingest`: one round by hand, or all the time under condor_master."""
 
+import contextlib
 import logging
 import logging.handlers
 import os
+import pwd
 import signal
 import sys
 import threading
@@ -13,18 +15,19 @@ from pathlib import Path
 
 from ..accounting import exports, places
 from ..accounting.accounts import Accounts
+from ..condor import config as configuration
 from ..condor import knobs
 from ..condor.config import Config
 from ..errors import Error
-from ..hooks import ad
+from ..system import replace_file
 from . import folders, spool
 from .outcome import Outcome
 
 log = logging.getLogger(__name__)
 
-PROBLEMS = "DockerNetLedgerProblems"
 LOG_NAME = "DockerNetIngestLog"
 _KNOBS = ("DOCKER_NET_AP_LEDGER", "DOCKER_NET_EXPORT_DIR", "DOCKER_NET_RETENTION")
+_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PAUSE_SECONDS = 1
 _RETRY_SECONDS = 3
 _PRUNE_SECONDS = 600
@@ -34,6 +37,7 @@ _LOG_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Plan:
     ledger: Path
+    spool: Path
     epochs: Path | None
     owns_epochs: bool  # else the site set JOB_EPOCH_HISTORY_DIR for ends of its own, and its files stay
     shared: Path
@@ -45,14 +49,29 @@ def plan(config: Config) -> Plan:
     if errors:
         raise Error("\n".join(errors))
     epochs = Path(text) if (text := config.effective.get("JOB_EPOCH_HISTORY_DIR")) else None
-    ours = Path(config.effective.get("SPOOL", "/"), places.EPOCHS)
-    return Plan(settings.ap_ledger, epochs, epochs == ours, settings.export_dir, settings.retention)
+    spool_folder = _folder(config, "SPOOL")
+    owned = epochs == spool_folder / places.EPOCHS
+    return Plan(settings.ap_ledger, spool_folder, epochs, owned, settings.export_dir, settings.retention)
 
 
-def _become_owner(this: Plan) -> None:
-    """What root made here, the schedd's own ingest could not change."""
-    if os.geteuid() == 0 and this.ledger.parent.exists() and (status := this.ledger.parent.stat()).st_uid:
-        os.setgroups([])
+def _folder(config: Config, knob: str) -> Path:
+    if not (text := config.effective.get(knob)):
+        raise Error(f"{knob} is not set in HTCondor's configuration")
+    return Path(text)
+
+
+def problems_file(config: Config) -> Path:
+    """For doctor. LOCK is in memory on most hosts, so this works while the disks are full."""
+    return _folder(config, "LOCK") / "DockerNetIngestProblems"
+
+
+def _become_owner(folder: Path) -> None:
+    """Job ads are users' text and need no root to read, and HTCondor's user could not change what root had made."""
+    if os.geteuid() == 0 and (status := folder.stat()).st_uid:
+        try:
+            os.initgroups(pwd.getpwuid(status.st_uid).pw_name, status.st_gid)
+        except KeyError:  # CONDOR_IDS need not have a name
+            os.setgroups([])
         os.setgid(status.st_gid)
         os.setuid(status.st_uid)
 
@@ -73,6 +92,8 @@ class Ingest:
     def _open(self) -> Accounts:
         """Writing makes a new ledger, and upgrades an old one."""
         if not self._is_open or not self._ledger.path.exists():
+            if not self._ledger.path.parent.exists():
+                raise Error(f"there is no folder for the ledger {self._ledger.path}; run condor_docker_net setup")
             self._ledger.add([])
             self._is_open = True
         return self._ledger
@@ -105,7 +126,7 @@ class Ingest:
 
 def once(this: Plan, patience: float = 5) -> Iterator[Outcome]:
     """Until nothing is left to do, or for `patience` seconds beyond the last news: shadows may keep files coming."""
-    _become_owner(this)
+    _become_owner(this.spool)
     ingest = Ingest(this)
     for step in (ingest.epochs, ingest.imports, ingest.export, ingest.prune):
         deadline = time.monotonic() + patience
@@ -120,7 +141,7 @@ def once(this: Plan, patience: float = 5) -> Iterator[Outcome]:
 def backfill(this: Plan, files: Sequence[Path]) -> Iterator[Outcome]:
     """From files such as JOB_EPOCH_HISTORY, which stay as they are."""
     if not this.ledger.exists():
-        raise Error(f"there is no ledger at {this.ledger} yet; run condor_docker_net setup, and start the schedd")
+        raise Error(f"there is no ledger at {this.ledger} yet; run condor_docker_net setup, and start HTCondor")
     for path in files:
         try:
             reading = spool.read(path, one_job=False)
@@ -130,14 +151,14 @@ def backfill(this: Plan, files: Sequence[Path]) -> Iterator[Outcome]:
         yield Outcome(Accounts(this.ledger).add(reading.reports, own=True), problems)
 
 
-def follow(config: Config) -> None:
-    """Ends at condor_reconfig, and the schedd starts it anew: with the new settings, and after an upgrade the new code.
-
-    What is wrong goes into the schedd's ad, which works even when the log's disk is full.
-    """
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+def follow() -> None:
+    """At condor_reconfig it starts anew: with the new settings, and after an upgrade with the new code."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    master, config = os.getppid(), configuration.load()
+    _become_owner(_folder(config, "SPOOL"))
+    os.umask(0o022)
     logging.raiseExceptions = False
-    file = Path(config.effective.get("LOG", "."), LOG_NAME)
+    file = _folder(config, "LOG") / LOG_NAME
     handler = logging.handlers.RotatingFileHandler(file, "a", _LOG_BYTES, 1, delay=True, errors="replace")
     logging.basicConfig(format="%(asctime)s %(message)s", handlers=[handler])
     problems: dict[str, str] = {}
@@ -151,14 +172,15 @@ def follow(config: Config) -> None:
         for step in (ingest.epochs, ingest.imports, ingest.export, ingest.prune):
             pause = _PRUNE_SECONDS if step == ingest.prune else _PAUSE_SECONDS
             threading.Thread(target=_repeat, args=(step, pause, problems), daemon=True).start()
-    schedd, shown = os.getppid(), None
-    while os.getppid() == schedd:
-        if (text := "; ".join(sorted(set(problems.copy().values())))) != shown:
-            sys.stdout.write(f"{PROBLEMS} = {ad.quote(text[:2000])}\n-\n")
-            sys.stdout.flush()
-            shown = text
-        if signal.sigtimedwait({signal.SIGHUP}, _PAUSE_SECONDS):
-            break
+    shown, received = None, None
+    while not received and os.getppid() == master:
+        if (text := "".join(f"{line}\n" for line in sorted(set(problems.copy().values())))) != shown:
+            with contextlib.suppress(OSError):
+                replace_file(problems_file(config), text.encode(errors="replace"), 0o644)
+                shown = text
+        received = signal.sigtimedwait(_SIGNALS, _PAUSE_SECONDS)
+    if received and received.si_signo == signal.SIGHUP:
+        os.execv(sys.executable, sys.orig_argv)
     os._exit(0)  # stopping is crashing
 
 

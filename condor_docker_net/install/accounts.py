@@ -11,9 +11,8 @@ from ..accounting.accounts import Accounts
 from ..condor.config import Config
 from ..errors import Error
 from ..ingest import service, spool
-from ..system import run_program
 
-CRON_JOB = "DockerNetIngest"
+MASTER_DAEMON = "CONDOR_QACCT_INGEST"
 _LATE_SECONDS = 120
 
 
@@ -24,23 +23,24 @@ if ! defined JOB_EPOCH_HISTORY_DIR
   JOB_EPOCH_HISTORY_DIR = $(SPOOL)/{places.EPOCHS}
 endif
 VALID_SPOOL_FILES = $(VALID_SPOOL_FILES) {places.EPOCHS}
-SCHEDD_CRON_JOBLIST = $(SCHEDD_CRON_JOBLIST) {CRON_JOB}
-SCHEDD_CRON_{CRON_JOB}_EXECUTABLE = {program}
-SCHEDD_CRON_{CRON_JOB}_ARGS = ingest --follow
-SCHEDD_CRON_{CRON_JOB}_MODE = WaitForExit
-SCHEDD_CRON_{CRON_JOB}_PERIOD = 1s
-SCHEDD_CRON_{CRON_JOB}_RECONFIG = true
+
+# Not a cron job of the schedd, which would learn of it only at a restart.
+DAEMON_LIST = $(DAEMON_LIST) {MASTER_DAEMON}
+{MASTER_DAEMON} = {program}
+{MASTER_DAEMON}_ARGS = ingest --follow
+MASTER_{MASTER_DAEMON}_BACKOFF_CONSTANT = 1
+MASTER_{MASTER_DAEMON}_BACKOFF_CEILING = 2
 """
 
 
 def make_folders(config: Config) -> Iterator[str]:
     """They belong to HTCondor's user, as SPOOL does. A folder that is there already is the admin's."""
-    this, spool_folder = service.plan(config), Path(config.effective.get("SPOOL", ""))
-    if not spool_folder.is_absolute() or not spool_folder.is_dir():
-        raise Error(f"SPOOL = {spool_folder} is not a folder; make it, for HTCondor's user, and run setup again")
-    owner = spool_folder.stat()
+    this = service.plan(config)
+    if not this.spool.is_dir():
+        raise Error(f"SPOOL = {this.spool} is not a folder; make it, for HTCondor's user, and run setup again")
+    owner = this.spool.stat()
     local = [this.shared] if this.shared == places.LOCAL_EXPORTS else []
-    for folder in (spool_folder / places.EPOCHS, this.ledger.parent, *local):
+    for folder in (this.spool / places.EPOCHS, this.ledger.parent, *local):
         if not folder.exists():
             folder.mkdir(mode=0o755, parents=True)
             os.chown(folder, owner.st_uid, owner.st_gid)
@@ -55,17 +55,14 @@ def make_folders(config: Config) -> Iterator[str]:
 def problems(config: Config) -> Iterator[str]:
     this = service.plan(config)
     log = Path(config.effective.get("LOG", ""), service.LOG_NAME)
-    if CRON_JOB not in config.effective.get("SCHEDD_CRON_JOBLIST", ""):
-        yield "SCHEDD_CRON_JOBLIST is set after our drop-in and undoes it; set it in an earlier file"
+    if MASTER_DAEMON not in config.effective.get("DAEMON_LIST", ""):
+        yield "DAEMON_LIST is set after our drop-in and undoes it; set it in an earlier file"
     if not this.epochs or not this.epochs.is_dir():
         yield "JOB_EPOCH_HISTORY_DIR is not a folder, so no run reaches the ledger; run condor_docker_net setup"
     elif this.owns_epochs and (late := _late_files(this.epochs)):
-        yield f"{late} files wait in {this.epochs}; start the schedd, or see {log} and the SchedLog"
-    with suppress(Error):  # no collector, which is not for us to judge
-        name = config.effective.get("FULL_HOSTNAME", "")
-        here = f'Machine == "{name}" && isString({service.PROBLEMS})'
-        told = run_program("condor_status", "-schedd", "-constraint", here, "-af", service.PROBLEMS, timeout=10)
-        yield from filter(None, map(str.strip, told.splitlines()))
+        yield f"{late} files wait in {this.epochs}; start HTCondor, or see {log} and the MasterLog"
+    with suppress(FileNotFoundError):
+        yield from service.problems_file(config).read_text().splitlines()
 
 
 def _late_files(folder: Path) -> int:

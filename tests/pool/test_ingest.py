@@ -27,7 +27,7 @@ def epochs(pool):
 
 
 def told(pool):
-    return pool.sh("condor_status -schedd -direct pool -af DockerNetLedgerProblems")
+    return pool.sh("cat $(condor_config_val LOCK)/DockerNetIngestProblems")
 
 
 def waiting(pool, epochs):
@@ -39,7 +39,7 @@ def test_killing_the_ingest_loses_and_doubles_nothing(pool, epochs):
     pool.sh(shlex.join(["python3", "-c", COPIES, epochs, owner, str(count)]), stdin=SAMPLE.encode(), user="condor")
     for left in (count, count * 2 // 3):
         pool.wait("some progress", lambda left=left: waiting(pool, epochs) < left)
-        pool.sh(f"kill -9 {pool.wait('the ingest', lambda: pool.attempt(f'pgrep -of {INGEST!r}').stdout)}")
+        pool.sh(f"kill -9 {pool.wait('the ingest', lambda: pool.attempt(f'pgrep -u condor -of {INGEST!r}').stdout)}")
     pool.wait("an empty folder", lambda: not waiting(pool, epochs))
     (total,) = qacct(pool, f"-o {owner}")
     assert (total["Runs"], total["NetworkIn"]) == (count, count * 5006080)
@@ -58,7 +58,8 @@ def test_a_full_disk_delays_ingest_and_export_and_a_torn_file_is_named(pool, epo
         pool.attempt("cat /dev/zero >/mnt/small/filler")
         job.resume()
         history = job.succeeded()
-        pool.wait("the schedd to say so", lambda: "/mnt/small/ledger" in told(pool))
+        pool.wait("the ingest to say so", lambda: "/mnt/small/ledger" in told(pool))
+        assert "/mnt/small/ledger" in pool.attempt("condor_docker_net doctor").stdout
         pool.wait("the node to say so", lambda: "No space left" in pool.attempt("condor_docker_net status").stderr)
         assert "EPOCH" in pool.sh(f"cat {epochs}/*job.runs.{job.id}.ads")
         assert "not found" in pool.attempt(f"condor_qacct -j {job.id}", user="bob").stderr
@@ -92,4 +93,3 @@ def test_a_run_that_outlives_the_schedd_is_one_run(pool):
     (run,) = settled(pool, job)
     assert_carried(run["NetworkIn"], 5 * MB)
     assert (run["DockerNetRun"], run["ExitCode"]) == (1, 0)
-    assert len(pool.sh(f"pgrep -f '{INGEST}'").split()) == 1

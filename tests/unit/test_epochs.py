@@ -72,9 +72,9 @@ def test_a_run_that_never_started_inherits_nothing_from_the_one_before():
 
 
 def test_attributes_of_some_runs_are_kept_and_absurd_ones_are_not():
-    lines = "NetworkIn_site = 7", "AdoptedCpuSeconds = 1.5", "NetworkOut = -1", 'BlkioReads = "x"', "QDate = 1e30"
-    (run,) = runs_of(with_lines(PLAIN, *lines, "NetworkIn = 1 + 1", "MemoryPeakBytes = real(\"NaN\")"))
-    assert (run["NetworkIn_site"], run["AdoptedCpuSeconds"]) == (7, 1.5)
+    lines = "NetworkIn_site = 7", "NetworkBandwidth = 1.5", "NetworkOut = -1", 'BlkioReads = "x"', "QDate = 1e30"
+    (run,) = runs_of(with_lines(PLAIN, *lines, "NetworkIn = 1 + 1", 'MemoryPeakBytes = real("NaN")'))
+    assert (run["NetworkIn_site"], run["NetworkBandwidth"]) == (7, 1.5)
     assert not run.keys() & {"NetworkOut", "BlkioReads", "QDate", "NetworkIn", "MemoryPeakBytes"}
 
 
@@ -90,7 +90,7 @@ def test_a_torn_file_gives_no_part_of_an_ad(length):
     assert contents.runs == [] and bool(contents.problem) != between_ads
 
 
-@given(st.integers(0, len(PLAIN)), st.binary(max_size=20) | st.sampled_from([b"\nTransferInputStats = \"\xff\"\n"]))
+@given(st.integers(0, len(PLAIN)), st.binary(max_size=20) | st.sampled_from([b'\nTransferInputStats = "\xff"\n']))
 def test_damage_is_never_a_traceback(place, rubbish):
     for run in epochs.parse(PLAIN[:place] + rubbish + PLAIN[place:]).runs:
         assert reports.checked(reports.AD, run).run["CompletionDate"]

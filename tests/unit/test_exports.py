@@ -42,7 +42,9 @@ def read(path, warn=pytest.fail):
 
 def exported(folder):
     """As any other program would read them."""
-    lines = (line for path in sorted(folder.glob("*.gz")) for line in gzip.decompress(path.read_bytes()).splitlines()[1:])
+    lines = (
+        line for path in sorted(folder.glob("*.gz")) for line in gzip.decompress(path.read_bytes()).splitlines()[1:]
+    )
     return [json.loads(line)["run"]["ClusterId"] for line in lines]
 
 

@@ -139,7 +139,9 @@ def test_a_plot_needs_one_job_its_series_and_matplotlib(ask, tmp_path, monkeypat
     assert "condor_docker_net[plot]" in ask("-j", "1", "--plot", "a.png", status=1)
 
 
-@pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), (b"a,b\n", "neither a ledger"), (b"", "neither")])
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "No such file"), (b"a,b\n", "neither a ledger"), (b"", "neither")]
+)
 def test_a_file_that_is_no_ledger_is_named(ask, tmp_path, content, cause):
     if content is not None:
         (tmp_path / "other").write_bytes(content)
@@ -175,7 +177,11 @@ def test_no_name_shifts_a_field_of_accounting_5(name):
         (["9:05", "9:05am", "today 09:05", "01150905", "2701150905"], "2027-01-15 09:05", "2027-01-15 09:06"),
         (["202701150905", "2027-01-15T08:05Z", "2027-01-15 10:05 UTC+2"], "2027-01-15 09:05", "2027-01-15 09:06"),
         (["2 hours ago", "2h", "120 min ago", "1800005445", "@1800005445"], "2027-01-15 10:30:45", None),
-        (["Fri Jan 15 10:30:45 CET 2027", "[15/Jan/2027:09:30:45 +0000]", "Jan 15 10:30:45"], "2027-01-15 10:30:45", None),
+        (
+            ["Fri Jan 15 10:30:45 CET 2027", "[15/Jan/2027:09:30:45 +0000]", "Jan 15 10:30:45"],
+            "2027-01-15 10:30:45",
+            None,
+        ),
         (["202701151030.45", "2027-01-15T10:30:45.123+01:00", "01/15/27 10:30:45"], "2027-01-15 10:30:45", None),
     ],
 )
@@ -263,7 +269,14 @@ def test_whois_by_time_and_for_jobs_that_are_not_behind_nat(tmp_path):
         answer = whois.ask(ledger.path, when, when, address and ip_address(address), port)
         return [match["Owner"] for match in answer.matches]
 
-    assert [owners(when, port=5) for when in (99, 120, 170, 250, 350, 500)] == [[], ["early"], [], ["early"], [], ["late"]]
+    assert [owners(when, port=5) for when in (99, 120, 170, 250, 350, 500)] == [
+        [],
+        ["early"],
+        [],
+        ["early"],
+        [],
+        ["late"],
+    ]
     assert owners(170, "198.18.0.1") == ["early"] and owners(170, "192.0.2.9", 77) == ["bridged"]
     assert {run.job.owner for run in whois.ask(ledger.path, 120, 120, None, 6).suspects} == {"bridged", "bare"}
 
