@@ -21,7 +21,7 @@ _COLUMNS_1 = """
     started REAL NOT NULL, ended REAL NOT NULL, mode TEXT, address TEXT,
     network_in INTEGER, network_out INTEGER, packets_in INTEGER, packets_out INTEGER,
     read_bytes INTEGER, write_bytes INTEGER, reads INTEGER, writes INTEGER,
-    memory_peak INTEGER, memory_peak_anon INTEGER, gaps TEXT NOT NULL, details TEXT NOT NULL, series BLOB
+    memory_peak INTEGER, memory_peak_anon INTEGER, gaps TEXT NOT NULL, details TEXT NOT NULL
 """
 FORMAT = Format(
     title="ledger",
@@ -33,6 +33,7 @@ FORMAT = Format(
             f"CREATE TABLE open_runs ({_COLUMNS_1})",
             "CREATE INDEX runs_by_job ON runs (cluster, proc)",
             "CREATE INDEX runs_by_end ON runs (ended)",
+            "CREATE TABLE series (run_id TEXT PRIMARY KEY, points BLOB NOT NULL)",
             "CREATE TABLE identity AS SELECT lower(hex(randomblob(4))) AS id",
         ),
     ),
@@ -51,6 +52,8 @@ class Ledger:
         with FORMAT.writing(self.path) as database:
             for record in records:
                 row = _row(record, now)
+                if points := series.pack(record.series):
+                    database.execute("INSERT OR REPLACE INTO series VALUES (?, ?)", (record.run_id, points))
                 if record.ended is None:
                     database.execute(f"INSERT OR REPLACE {insert('open_runs', row)}", row)
                 else:
@@ -74,8 +77,11 @@ class Ledger:
     def prune(self, before: float) -> int:
         """Delete some of the runs that ended before then. Returns how many."""
         with FORMAT.writing(self.path) as database:
-            oldest = "SELECT id FROM runs WHERE ended < ? ORDER BY ended LIMIT ?"
-            return database.execute(f"DELETE FROM runs WHERE id IN ({oldest})", (before, PRUNED_AT_ONCE)).rowcount
+            oldest = "SELECT run_id FROM runs WHERE ended < ? ORDER BY ended LIMIT ?"
+            run_ids = database.execute(oldest, (before, PRUNED_AT_ONCE)).fetchall()
+            for table in ("runs", "series"):
+                database.executemany(f"DELETE FROM {table} WHERE run_id = ?", run_ids)
+            return len(run_ids)
 
     def extent(self) -> tuple[str, range]:
         """This ledger's name among all others, and the numbers from its oldest record to the newest it ever had."""
@@ -106,14 +112,15 @@ class Ledger:
     def _read(self, condition: str, *values: float, table: str = "runs") -> Iterator[Record]:
         with FORMAT.reading(self.path) as database:
             database.row_factory = sqlite3.Row
-            for row in database.execute(f"SELECT * FROM {table} WHERE {condition}", values):
+            query = f"SELECT * FROM {table} LEFT JOIN series USING (run_id) WHERE {condition}"
+            for row in database.execute(query, values):
                 yield _record(row)
 
 
 def _row(record: Record, now: float) -> dict[str, object]:
     row = vars(record) | vars(record.job) | vars(record.usage) | {"ended": record.ended or now}
-    del row["job"], row["usage"]
-    return row | {"details": json.dumps(record.details), "series": series.pack(record.series)}
+    del row["job"], row["usage"], row["series"]
+    return row | {"details": json.dumps(record.details)}
 
 
 def _record(row: sqlite3.Row) -> Record:
@@ -123,5 +130,5 @@ def _record(row: sqlite3.Row) -> Record:
         job=Job(**job),
         usage=Usage(**usage),
         details=json.loads(row["details"]),
-        series=series.unpack(row["series"]),
+        series=series.unpack(row["points"]),
     )

@@ -67,7 +67,7 @@ def screen(watcher: watch.Watcher, order: str, width: int, height: int | None, b
     """With a height it is the live view, which has graphs and keys."""
     rows, pool = watcher.rows(order), watcher.pool is not None
     rates = [table.rate(sum(row.figure(f"Network{way}Rate") or 0 for row in rows)) for way in ("In", "Out")]
-    place = f"pool {watcher.pool or ''}".strip() if pool else socket.gethostname()
+    place = (watcher.pool or "all nodes") if pool else socket.gethostname()
     title = Text.assemble(
         (place, "bold"),
         f"  {time.strftime('%H:%M:%S')}  {len(rows)} job{'s' * (len(rows) != 1)}  ",
@@ -96,7 +96,9 @@ def _table(rows: Sequence[Row], pool: bool, order: str, width: int | None, bars:
     least = {name: len(name) if name in _TEXTS else len("999.9 MB") for name in cells[0]}
     widths = {name: max(size, *(len(cell[name]) for cell in cells)) for name, size in least.items()}
     graphs = 0
-    if width:
+    if not width:
+        del widths["READ/s"], widths["WRITE/s"]  # they take two looks
+    else:
         for name in (*_DISPENSABLE, None):
             graphs = min((width - sum(size + 2 for size in widths.values()) - 2) // 2, watch.HISTORY)
             if graphs >= _MIN_GRAPH or not name:

@@ -39,7 +39,7 @@ GAUGES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot(Collector):
     running: Sequence[Record]
     ended: Counter[str]  # since the daemon started: "runs", and the sum of each of COUNTERS
