@@ -85,7 +85,7 @@ def _finish(axes: Any, title: str, unit: str) -> None:
     from matplotlib.ticker import EngFormatter
 
     axes.set_title(title, loc="left", fontweight="bold")
-    axes.set_ylim(0, max(axes.get_ylim()[1], 1000))
+    axes.set_ylim(0, max(1.05 * axes.get_ylim()[1], 1000))
     axes.yaxis.set_major_formatter(EngFormatter(unit))
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

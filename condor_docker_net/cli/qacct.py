@@ -3,7 +3,6 @@
 import argparse
 import io
 import itertools
-import math
 import os
 import sys
 import time
@@ -15,50 +14,10 @@ from ..accounting.queries import Query, Selection
 from ..condor import lookup
 from ..errors import Error
 from . import dates, runs, table
+from .options import add_period, period
 
 _PROGRAM = "condor_qacct"
-_DAY = 86400
 _GROUPINGS = {"Machine": "host", "AcctGroup": "group", "Owner": "owner"}
-
-
-def time_option(text: str) -> dates.Span:
-    try:
-        return dates.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def positive(text: str) -> float:
-    try:
-        if 0 < (number := float(text)) < math.inf:
-            return number
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-
-
-def add_period(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-b", "--begin", type=time_option, metavar="TIME", help="runs that ended from TIME on")
-    parser.add_argument(
-        "-e", "--end", type=time_option, metavar="TIME", help="runs that ended up to TIME; a day or month is included"
-    )
-    parser.add_argument("-d", "--days", type=positive, help="the last DAYS days, or as many from -b or up to -e")
-
-
-def period(options: argparse.Namespace) -> tuple[float | None, float | None]:
-    """Raises a ValueError for options that contradict each other."""
-    begin = options.begin and options.begin.begin
-    end = options.end and (options.end.end if options.end.is_days else options.end.begin)
-    if options.days:
-        if options.begin and options.end:
-            raise ValueError("give at most two of -b, -e and -d")
-        if options.begin:
-            end = begin + options.days * _DAY
-        else:
-            begin = (end or time.time()) - options.days * _DAY
-    if begin is not None and end is not None and begin >= end:
-        raise ValueError("the period is empty: -b must be earlier than -e")
-    return begin, end
 
 
 def parser() -> argparse.ArgumentParser:

@@ -24,7 +24,7 @@ from .accounts import TOP_ORDERS
 from .watch import Row
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
-_QUIET = 10_000  # bytes a second; so that a trickle does not look like a flood
+_QUIET = 100_000  # bytes a second; so that a trickle does not look like a flood
 _MIN_GRAPH = 8
 _TEXTS = ("JOB", "OWNER", "HOST", "SLOT")
 # The columns that give way on a narrow screen, first to last.
@@ -39,12 +39,12 @@ _SORTED_BY = {
 }
 
 
-def graph(history: Sequence[float | None], width: int, bars: str = _BARS) -> str:
-    """Scaled to the job's own highest rate in view. Only an idle job has the lowest bar."""
-    shown = list(history)[-width:]
-    peak = max(_QUIET, *(value or 0 for value in shown), 0)
-    steps = (None if value is None else max(round(value / peak * (len(bars) - 1)), value >= _QUIET) for value in shown)
-    return "".join(" " if step is None else bars[step] for step in steps).rjust(width)
+def graph(row: Row, way: str, width: int, bars: str) -> str:
+    """Both ways have the scale of the job's highest rate in view, so acknowledgements look as small as they are."""
+    shown = {name: list(history)[-width:] for name, history in row.history.items()}
+    peak = max(_QUIET, *(value or 0 for values in shown.values() for value in values))
+    steps = (" " if value is None else bars[round(value / peak * (len(bars) - 1))] for value in shown[way])
+    return "".join(steps).rjust(width)
 
 
 def _cells(row: Row, pool: bool) -> dict[str, str]:
@@ -114,7 +114,7 @@ def _table(rows: Sequence[Row], pool: bool, order: str, width: int | None, bars:
         if name in ("IN/s", "OUT/s") and graphs > 0:
             way, colour = ("In", "cyan") if name == "IN/s" else ("Out", "yellow")
             grid.add_column("", width=graphs, no_wrap=True, style=colour)
-            columns.append([Text(graph(row.history[way], graphs, bars)) for row in rows])
+            columns.append([Text(graph(row, way, graphs, bars)) for row in rows])
     for line in zip(*columns, strict=True):
         grid.add_row(*line)
     return grid
@@ -135,7 +135,7 @@ def _keyboard() -> Iterator[list[int]]:
             termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> int:
     watcher = watch.Watcher(options.pool)
     watcher.look()
     console = Console(highlight=False)
@@ -147,6 +147,7 @@ def run(options: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is put back
         with contextlib.suppress(KeyboardInterrupt):
             _follow(console, watcher, options.sort, options.interval or (2 if options.pool is None else 10))
+    return 0
 
 
 def _follow(console: Console, watcher: watch.Watcher, order: str, interval: float) -> None:

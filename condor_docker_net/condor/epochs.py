@@ -117,8 +117,9 @@ def _run_number(ad: Any, started: int) -> int:
 
 def _staged(ad: Any, name: str) -> int:
     """Over all protocols. BytesSent and BytesRecvd are sums over all runs, and leave out URLs."""
-    statistics = ad.get(name) if name in ad else None
-    if not isinstance(statistics, classad2.ClassAd):
+    try:
+        statistics = ad.get(name)
+        names = list(statistics) if isinstance(statistics, classad2.ClassAd) else []
+    except ValueError:  # an escape that is not UTF-8
         return 0
-    sizes = (key for key in statistics if key.endswith("SizeBytesLastRun"))
-    return sum(ads.literal(statistics, key, int) or 0 for key in sizes)
+    return sum(ads.literal(statistics, key, int) or 0 for key in names if key.endswith("SizeBytesLastRun"))

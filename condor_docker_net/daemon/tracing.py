@@ -138,7 +138,8 @@ class _Tracer:
 
     async def _write(self) -> None:
         now, settings = time.time(), self._node.settings
-        if abs(now - self._written) < (_WRITE_SECONDS if self._events or self._gaps else _IDLE_WRITE_SECONDS):
+        is_due = self._events or self._gaps or "whois" in self._node.warnings
+        if abs(now - self._written) < (_WRITE_SECONDS if is_due else _IDLE_WRITE_SECONDS):
             return
         self._written = now
         keep_since = now - settings.retention if settings.retention else 0

@@ -51,7 +51,10 @@ def read(path: Path, *, one_job: bool = True) -> Reading:
         return Reading([], "HTCondor's user may not read it", is_last=True)
     if len(text) > _MAX_BYTES:
         return Reading([], f"it is larger than {_MAX_BYTES >> 20} MiB", is_last)
-    contents = epochs.parse(text, one_job=one_job)
+    try:
+        contents = epochs.parse(text, one_job=one_job)
+    except Exception as error:  # whatever one job's ad does to the ClassAd library, the other jobs' must go in
+        return Reading([], f"its ads cannot be read: {error!r}", is_last)
     latest, problem = {}, contents.problem
     for run in contents.runs:
         try:

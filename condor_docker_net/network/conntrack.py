@@ -26,7 +26,7 @@ SO_RCVBUFFORCE = 33
 _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
 _NFGENMSG_BYTES = 4
-_BUFFER_BYTES = 16 << 20  # some 25,000 events
+_BUFFER_BYTES = 16 << 20
 _EVENTS = Path("/proc/sys/net/netfilter/nf_conntrack_events")
 
 

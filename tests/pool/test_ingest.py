@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from harness import MB, PAUSE, assert_carried, get
+from harness import CONFIG_D, MB, PAUSE, assert_carried, get
 from test_qacct import qacct, settled
 
 pytestmark = pytest.mark.faults
@@ -93,3 +93,12 @@ def test_a_run_that_outlives_the_schedd_is_one_run(pool):
     (run,) = settled(pool, job)
     assert_carried(run["NetworkIn"], 5 * MB)
     assert (run["DockerNetRun"], run["ExitCode"]) == (1, 0)
+
+
+def test_setup_starts_the_ingest_on_a_running_host_and_spares_the_sites_own_epoch_files(pool):
+    pool.sh(f"rm {CONFIG_D}/99-condor_docker_net-ap.conf; condor_reconfig; install -d -o condor /tmp/theirs")
+    pool.wait("the ingest to stop", lambda: pool.attempt(f"pgrep -f '{INGEST}'").returncode)
+    with pool.configured("JOB_EPOCH_HISTORY_DIR = /tmp/theirs", setup=True):
+        job = pool.submit(get(MB))
+        (run,) = settled(pool, job)
+        assert run["ExitCode"] == 0 and "*** EPOCH" in pool.sh(f"cat /tmp/theirs/job.runs.{job.id}.ads")

@@ -12,6 +12,8 @@ import debian
 import pytest
 from harness import MB, PAUSE, MiB, assert_carried, get, put, spike, write_direct
 
+from condor_docker_net.accounting import gridengine
+
 NAME = "=1+1: a,b"
 TOTALS = (
     *("NetworkIn", "NetworkOut", "NetworkPacketsIn", "NetworkPacketsOut", "BlkioReadBytes", "BlkioWriteBytes"),
@@ -144,7 +146,10 @@ def test_debians_qacct_reads_the_gridengine_export(pool, jobs, tmp_path):
     settings = {"admin_user": "none", "default_domain": "none", "ignore_fqdn": "false", "security_mode": "none"}
     settings |= dict.fromkeys(("spooling_method", "spooling_lib", "spooling_params", "binary_path"), "none")
     (cell / "bootstrap").write_text("".join(f"{k} {v}\n" for k, v in (settings | {"qmaster_spool_dir": "/"}).items()))
-    (tmp_path / "accounting").write_text(pool.sh("condor_docker_net export --format gridengine", user="bob"))
+    # condor_submit cannot put a line's end into a name, but a program's file name may have one.
+    odd = jobs.plain.runs[0] | {"ClusterId": 999_999, "JobBatchName": "one\ntwo:3"}
+    odd_line = gridengine.line({name: value for name, value in odd.items() if value is not None})
+    (tmp_path / "accounting").write_text(pool.sh("condor_docker_net export --format gridengine", user="bob") + odd_line)
     libraries = f"{root}/usr/lib/{sysconfig.get_config_var('MULTIARCH')}"
     environment = os.environ | {"SGE_ROOT": str(tmp_path), "SGE_QMASTER_PORT": "1", "LD_LIBRARY_PATH": libraries}
 
@@ -160,6 +165,7 @@ def test_debians_qacct_reads_the_gridengine_export(pool, jobs, tmp_path):
     assert float(shown["cpu"].rstrip("s")) == history["RemoteUserCpu"] + history["RemoteSysCpu"]
     assert int(shown["ru_oublock"]) == history["BlkioWriteBytes"] // 512
     assert f"NetworkIn={history['NetworkIn']}," in shown["category"]
+    assert real_qacct(SimpleNamespace(cluster=999_999)) == [shown | {"jobname": "one_two_3", "jobnumber": "999999"}]
     assert [run["failed"].split()[0] for run in real_qacct(jobs.evicted)] == ["100", "100"]
 
 

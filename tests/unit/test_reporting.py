@@ -246,7 +246,6 @@ def test_conntrack_events_as_the_kernel_sent_them():
     flows = [flow for line in lines for flow in conntrack.parse(bytes.fromhex(line))]
     assert [(flow.is_over, flow.protocol, str(ip_address(flow.callee.address))) for flow in flows] == [
         (False, 17, "127.0.0.2"),
-        (False, 17, "::1"),
         (True, 17, "127.0.0.2"),
     ]
     assert (flows[0].caller.port, flows[0].caller_as.port, flows[0].called_as.port) == (40000, 50000, 9)

@@ -1,0 +1,74 @@
+"""Options that several commands share, and the reading of their values."""
+
+import argparse
+import math
+import re
+import sys
+import time
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+from . import dates, table
+
+_DAY = 86400
+
+
+def complain(options: argparse.Namespace, message: str) -> None:
+    print(f"condor_docker_net {options.verb}: {table.text(message)}", file=sys.stderr)
+
+
+def time_option(text: str) -> dates.Span:
+    try:
+        return dates.parse(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def positive(text: str) -> float:
+    try:
+        if 0 < (number := float(text)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def add_period(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-b", "--begin", type=time_option, metavar="TIME", help="runs that ended from TIME on")
+    parser.add_argument(
+        "-e", "--end", type=time_option, metavar="TIME", help="runs that ended up to TIME; a day or month is included"
+    )
+    parser.add_argument("-d", "--days", type=positive, help="the last DAYS days, or as many from -b or up to -e")
+
+
+def period(options: argparse.Namespace) -> tuple[float | None, float | None]:
+    """Raises a ValueError for options that contradict each other."""
+    begin = options.begin and options.begin.begin
+    end = options.end and (options.end.end if options.end.is_days else options.end.begin)
+    if options.days:
+        if options.begin and options.end:
+            raise ValueError("give at most two of -b, -e and -d")
+        if options.begin:
+            end = begin + options.days * _DAY
+        else:
+            begin = (end or time.time()) - options.days * _DAY
+    if begin is not None and end is not None and begin >= end:
+        raise ValueError("the period is empty: -b must be earlier than -e")
+    return begin, end
+
+
+def port_option(text: str) -> int:
+    match = re.fullmatch(r"(?i):?([0-9]{1,5})(?:/(?:tcp|udp))?", text.strip())
+    if not match or not 0 < int(match[1]) < 1 << 16:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(match[1])
+
+
+def address_option(text: str) -> tuple[IPv4Address | IPv6Address, int | None]:
+    """Not a name: what that stood for at the time, nobody can tell now."""
+    match = re.fullmatch(r"\[(.*)\](?::(.*))?|([^:]*):([^:]*)", text.strip())
+    host, port = (match[1] or match[3], match[2] or match[4]) if match else (text.strip(), None)
+    try:
+        address = ip_address(host or "")
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an IPv4 or IPv6 address") from None
+    return getattr(address, "ipv4_mapped", None) or address, port_option(port) if port else None
