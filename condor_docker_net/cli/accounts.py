@@ -12,7 +12,7 @@ TOP_ORDERS = ("rate", "in", "out", "total", "disk", "memory")
 _SLACK_SECONDS = 2
 
 
-def register(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
+def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
     top = verb("top", "show running jobs by their network rate, live")
     top.add_argument(
         "--pool", nargs="?", const="", metavar="COLLECTOR", help="the whole pool's jobs, from the slot ads"

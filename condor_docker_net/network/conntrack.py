@@ -1,6 +1,6 @@
 """The kernel's connection tracking: the only place that knows which job a translated port stands for.
 
-The messages are taken apart here and not by pyroute2, which needs over ten times as long for each.
+The messages are taken apart here and not by pyroute2, which needs five times as long for each.
 """
 
 import os
