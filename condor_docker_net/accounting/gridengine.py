@@ -1,6 +1,6 @@
 """Runs as lines of Grid Engine's accounting(5), for its qacct and the tools built on that file."""
 
-from .reports import END, START, Run, machine
+from .reports import END, START, Run, cpu_seconds, machine
 
 HEADER = "# Version: 8.1.9\n# Written by condor_docker_net export\n"
 _FAILED_AFTER_JOB = 100  # sge_status(5): "assumedly after job", as for one that was killed
@@ -53,7 +53,7 @@ def line(run: Run) -> str:
         "granted_pe": "parallel" if run.get("JobUniverse") == _PARALLEL else _NONE,
         "slots": run.get("CpusProvisioned", 1),
         "task_number": run["ProcId"] + 1,  # Grid Engine counts tasks from 1
-        "cpu": f"{user + system:.6f}",
+        "cpu": f"{cpu_seconds(run) or 0:.6f}",
         "mem": 0,
         "io": f"{(read + written) / _GIGABYTE:.6f}",
         "category": "-l " + ",".join(traffic) if traffic else _NONE,

@@ -155,6 +155,12 @@ def _together(one: Run, other: Run) -> Run:
     return both
 
 
+def cpu_seconds(figures: Mapping[str, Any]) -> float | None:
+    """HTCondor's own figures lack adopted work."""
+    parts = [figures.get(name) for name in ("RemoteUserCpu", "RemoteSysCpu", "AdoptedCpuSeconds")]
+    return None if parts == [None] * 3 else sum(part or 0 for part in parts)
+
+
 def machine(run: Run) -> str:
     slot: str = run.get("RemoteHost", "")
     return slot.rpartition("@")[2]

@@ -73,7 +73,6 @@ def _network(run: Run, rest: Run) -> Iterator[tuple[str, str]]:
 
 def _lines(run: Run) -> Iterator[tuple[str, str]]:
     rest = {name: value for name, value in run.items() if name not in reports.TYPES and name != reports.SOURCE}
-    user, system = run.get("RemoteUserCpu"), run.get("RemoteSysCpu")
     yield "jobnumber", f"{run['ClusterId']}.{run['ProcId']}"
     yield "run", str(run["DockerNetRun"])
     yield "jobname", run.get("JobBatchName", "")
@@ -90,9 +89,9 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
     yield "failed", run.get("VacateReason", "-" if run[reports.SOURCE] == reports.NODE else "0")
     yield "exit_status", _exit(run)
     yield "ru_wallclock", _seconds(max(run[END] - run[START], 0))
-    yield "ru_utime", _seconds(user)
-    yield "ru_stime", _seconds(system)
-    yield "cpu", _seconds(None if user is None else user + (system or 0))
+    yield "ru_utime", _seconds(run.get("RemoteUserCpu"))
+    yield "ru_stime", _seconds(run.get("RemoteSysCpu"))
+    yield "cpu", _seconds(reports.cpu_seconds(run))
     yield "mem_peak", _exact(run.get("MemoryPeakBytes"))
     yield "mem_peak_anon", _exact(run.get("MemoryPeakAnonBytes"))
     yield "mem_granted", _exact(run["MemoryProvisioned"] << 20 if "MemoryProvisioned" in run else None)
@@ -118,11 +117,9 @@ def block(run: Run) -> str:
 
 
 def table(sums: Sequence[Mapping[str, Any]], by: Sequence[str]) -> str:
-    adopted = any(row["AdoptedCpuSeconds"] for row in sums)
-    rows = [[*(_HEADINGS[name] for name in by), "RUNS", "WALLCLOCK", "CPU", *["ADOPTED CPU"] * adopted, *_SIZES]]
+    rows = [[*(_HEADINGS[name] for name in by), "RUNS", "WALLCLOCK", "CPU", *_SIZES]]
     for row in sums:
-        cpu = None if row["RemoteUserCpu"] is None else row["RemoteUserCpu"] + (row["RemoteSysCpu"] or 0)
-        times = row["RemoteWallClockTime"], cpu, *[row["AdoptedCpuSeconds"]] * adopted
+        times = row["RemoteWallClockTime"], reports.cpu_seconds(row)
         figures = str(row["Runs"]), *map(duration, times), *(size(row[name]) for name in _SIZES.values())
         rows.append([*(text(row[name]) for name in by), *figures])
     heading, *body = aligned(rows, left=len(by)).split("\n")

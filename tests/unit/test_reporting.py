@@ -117,6 +117,12 @@ def test_sums_leave_unknown_figures_unknown_and_say_so(ask):
     assert ask("-o", "nobody") == "no runs match\n"
 
 
+def test_cpu_time_includes_adopted_work(ask, tmp_path):
+    report = ad(5, "2026-05-01", RemoteUserCpu=60, RemoteSysCpu=1, AdoptedCpuSeconds=3600)
+    Accounts(tmp_path / "ledger").add([report])
+    assert "0+01:01:01" in ask() and "3661s" in ask("-j", "5") and ":3661.000000:" in gridengine.line(report.run)
+
+
 def test_absurd_figures_do_not_break_the_sums(ask, tmp_path):
     Accounts(tmp_path / "ledger").add(ad(number, "2026-05-01", NetworkIn=2**62 - 1) for number in (5, 6, 7))
     assert [row["NetworkIn"] for row in ask("-o", "--json")] == [pytest.approx(3 * 2**62), 1000]
