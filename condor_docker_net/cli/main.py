@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import Error
-from . import tracking
+from . import accounts, tracking
 
 
 def parser() -> argparse.ArgumentParser:
@@ -45,6 +45,7 @@ def parser() -> argparse.ArgumentParser:
     throttle.set_defaults(run=_throttle)
 
     tracking.add_verbs(verb)
+    accounts.add_verbs(verb)
 
     daemon = verb("daemon", "run the daemon in the foreground; systemd or condor_master does this for you")
     daemon.add_argument("--log", type=Path, metavar="FILE", help="log to FILE instead of standard error")

@@ -8,8 +8,9 @@ from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Any
 
+from ..accounting import places
 from ..values import AddressPool, Rule
-from . import spelling
+from . import amounts, spelling
 from .per_job import PerJob, per_job
 
 PREFIX = "DOCKER_NET_"
@@ -95,9 +96,24 @@ class Settings:
         "a job that cannot be counted goes back to idle, or is run with the gap named",
     )
     update_interval: float = _knob("15 s", spelling.duration, "time between live updates of a job's totals")
-    ledger: Path = _knob(
-        "/var/lib/condor_docker_net/ledger.sqlite", spelling.absolute_path, "the node's ledger, on a local disk"
+    ledger: Path = _knob(str(places.NODE_LEDGER), spelling.absolute_path, "the node's ledger, on a local disk")
+    ap_ledger: Path = _knob(
+        str(places.AP_LEDGER),
+        spelling.absolute_path,
+        "the access point's ledger, in a folder of its own on a local disk",
     )
+    export_dir: Path = _knob(
+        str(places.LOCAL_EXPORTS),
+        spelling.absolute_path,
+        "the shared folder through which ledgers pass their records on",
+    )
+    retention: float | None = _knob(
+        "forever", amounts.retention, "how long ledgers, exports and whois keep a run, such as 90 days or 2 years"
+    )
+    metrics_dir: Path = _knob(
+        str(places.METRICS), spelling.absolute_path, "node_exporter's textfile folder; the default is used if it exists"
+    )
+    whois_connections: int = _knob("1,000,000", amounts.count, "how many connections whois keeps; 0 logs none")
 
 
 KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[2:]}

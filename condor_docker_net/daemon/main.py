@@ -15,7 +15,7 @@ from .. import __version__, paths
 from ..cgroups import layout
 from ..errors import Error
 from ..network import docker_driver
-from . import endpoints, guests, health, housekeeping, requests
+from . import endpoints, guests, health, housekeeping, recording, requests
 from .node import Node
 from .server import Server
 
@@ -60,6 +60,7 @@ async def _serve(hooks: socket.socket, driver: socket.socket, proxy: socket.sock
     docker_driver.serve(driver, endpoints.Endpoints(node))
     node.spawn(guests.serve(node, proxy))
     node.spawn(housekeeping.keep_house(node))
+    recording.start(node)
     await Server(node, requests.handle).serve(hooks)
 
 

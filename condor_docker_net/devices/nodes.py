@@ -11,7 +11,7 @@ from . import Allocation, Device, DeviceNode, DevicePlugin, Launch
 class Nodes(DevicePlugin):
     def _paths(self) -> dict[str, str]:
         """By id. A node that N jobs may share is N devices."""
-        shares, paths = 1, set()
+        shares, paths = 1, set[str]()
         for word in self.arguments:
             if count := re.fullmatch(r"shared=([1-9][0-9]{0,2})", word, re.IGNORECASE):
                 shares = int(count[1])

@@ -9,6 +9,7 @@ from ..condor.config import SITE_HOOKS, Config
 from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB, SERVES
 from ..hooks.protocol import HOOK_KEYWORD, SITE_VIEW
 from ..paths import LIBEXEC, LOG, OFFLINE
+from . import accounts
 
 EP_NAME = "99-condor_docker_net-ep.conf"
 AP_NAME = "99-condor_docker_net-ap.conf"
@@ -114,7 +115,7 @@ def _site_hooks(config: Config) -> list[str]:
     return ["# Our keyword replaces the site's, so these pass its other hooks on.\n" + "".join(lines)] * bool(lines)
 
 
-def access_point() -> str:
+def access_point(program: str = "/usr/local/bin/condor_docker_net") -> str:
     reason = attributes.HOLD_REASON
     sections = [
         f"# What execute points may write to the job ad.\n{_chirp_prefixes()}",
@@ -153,5 +154,6 @@ JOB_TRANSFORM_DockerNetRequests @=end
   SET Requirements ($(MY.Requirements)) && TARGET.DockerNetHealthy
 @end
 """,
+        accounts.dropin_section(program),
     ]
     return _dropin("the access point's part.", sections)

@@ -12,7 +12,7 @@ from ..condor.config import Config
 from ..devices import calling
 from ..errors import Error
 from ..network import uplink
-from ..system import PATH
+from ..system import PATH, run_program
 from .files import FIREWALLD_ZONE, Host
 
 _USUAL_DIRECTORY = Path("/etc/condor/config.d")

@@ -250,6 +250,15 @@ class Pool:
             yield
         self.wait_healthy()
 
+    def power_cycle(self):
+        boot = self.sh("sync; cat /proc/sys/kernel/random/boot_id")
+        self.attempt("setsid sh -c 'sleep 1; echo b >/proc/sysrq-trigger' </dev/null >/dev/null 2>&1 &")
+        self.disconnect()
+        probe = ["exec", "--", "cat", "/proc/sys/kernel/random/boot_id"]
+        self.wait("the reboot", lambda: sandbox(*probe, capture_output=True, text=True).stdout not in ("", boot))
+        self.up()
+        self.start_far_server()
+
     def empty(self):
         """Remove all jobs, and wait until the daemon has forgotten them."""
         left = "condor_q -allusers -af ClusterId; ls /run/condor_docker_net/journal"

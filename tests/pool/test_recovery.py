@@ -1,7 +1,7 @@
 """Crashes lose nothing: links stay, totals never fall, each run has one record, and nothing leaks."""
 
 import pytest
-from harness import DAEMON, LIBEXEC, MB, PAUSE, MiB, assert_carried, both_universes, get, python, sandbox, write_direct
+from harness import DAEMON, LIBEXEC, MB, PAUSE, MiB, assert_carried, both_universes, get, python, write_direct
 
 pytestmark = pytest.mark.faults
 
@@ -171,13 +171,7 @@ def test_after_a_power_cut_each_run_has_a_record_of_its_last_sample(pool):
     jobs = paused_jobs(pool, requirements="NumJobStarts == 0", job_lease_duration=20)
     sampled = f"network_in >= {5 * MB}"
     pool.wait("both samples on disk", lambda: len(pool.ledger(sampled, table="open_runs")) == 2)
-    boot = pool.sh("sync; cat /proc/sys/kernel/random/boot_id")
-    pool.attempt("setsid sh -c 'sleep 1; echo b >/proc/sysrq-trigger' </dev/null >/dev/null 2>&1 &")
-    pool.disconnect()
-    probe = ["exec", "--", "cat", "/proc/sys/kernel/random/boot_id"]
-    pool.wait("the reboot", lambda: sandbox(*probe, capture_output=True, text=True).stdout not in ("", boot))
-    pool.up()
-    pool.start_far_server()
+    pool.power_cycle()
     for job in jobs:
         (record,) = job.records()
         assert_carried(record["network_in"], 5 * MB)
