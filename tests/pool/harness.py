@@ -108,7 +108,7 @@ class Pool:
         deadline = time.monotonic() + (seconds or self.patience)
         while not (result := probe()):
             assert time.monotonic() < deadline, f"gave up waiting for {what}"
-            time.sleep(1 if self.is_vm else 0.1)
+            time.sleep(2 if self.is_vm else 0.1)
         return result
 
     @contextlib.contextmanager
@@ -140,6 +140,8 @@ class Pool:
 
     def submit(self, script, universe="vanilla", user="alice", count=1, **commands):
         """`my_Name` stands for `+Name`. With a count, returns that many jobs."""
+        if self.is_vm:  # where starting a program five times a second takes a whole core
+            script = script.replace("sleep 0.2", "sleep 2")
         folder = f"/home/{user}/job{next(self._numbers)}"
         description = {
             "universe": universe,
