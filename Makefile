@@ -5,7 +5,7 @@ PYTEST := $(VENV)/bin/pytest
 SOAK_SEED := 1
 
 .PHONY: help demo test test-faults test-vm test-vm-all soak lint docs clean
-.PHONY: benchmark-accounting
+.PHONY: bench benchmark-accounting
 .NOTPARALLEL:
 
 help:
@@ -29,6 +29,9 @@ test-vm-all: $(VENV)/ready  ## the main path there, and all that only the virtua
 
 soak: $(VENV)/ready  ## the fault run over 300 jobs
 	$(PYTEST) tests/pool/test_soak.py -s --soak-jobs 300 --soak-seed $(SOAK_SEED)
+
+bench: | python  ## what the plugin costs, beside its peers; PARTS="path burst" runs only those
+	python3 benchmarks/overhead.py $(PARTS)
 
 benchmark-accounting: $(VENV)/ready  ## condor_qacct on a ledger of a million runs
 	$(VENV)/bin/python benchmarks/accounting.py

@@ -1,4 +1,4 @@
-"""Two things that every room does: run a system program, and replace a file."""
+"""What every room does: run a system program, use the kernel's small files, and replace a file."""
 
 import os
 import subprocess
@@ -30,6 +30,34 @@ def run_program(*argv: str, stdin: str = "", timeout: float = 60) -> str:
         complaint = " ".join((done.stderr or done.stdout).split()) or f"exit status {done.returncode}"
         raise Error(f"{argv[0]} failed: {complaint}")
     return done.stdout
+
+
+def read_small(path: str | Path) -> str | None:
+    """A file in /proc or /sys; None if it is not there. Several times quicker than `open`, which samples feel."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            data = b""
+            while chunk := os.read(descriptor, 8192):
+                data += chunk
+            return data.decode(errors="replace")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+
+
+def try_write(path: str | Path, text: str) -> bool:
+    """To a file in /proc or /sys."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY)
+        try:
+            os.write(descriptor, text.encode())
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    return True
 
 
 def replace_file(path: Path, content: bytes, mode: int, *, durably: bool = False) -> None:

@@ -4,15 +4,16 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ..system import read_small
 from ..values import Usage
-from .stats import NO_IO, read
+from .stats import NO_IO
 
 _SYS = Path("/sys")
 
 
 def disks() -> dict[str, str]:
     """Each whole disk's MAJ:MIN, with a mark that changes when the number passes to another disk."""
-    numbered = ((read(disk / "dev"), read(disk / "diskseq")) for disk in (_SYS / "block").iterdir())
+    numbered = ((read_small(disk / "dev"), read_small(disk / "diskseq")) for disk in (_SYS / "block").iterdir())
     return {number.strip(): sequence or "" for number, sequence in numbered if number}
 
 
@@ -23,7 +24,7 @@ def below(device: str, sys: Path = _SYS) -> list[str]:
     while waiting:
         for lower in _directly_below(sys / "dev/block" / waiting.pop(), sys):
             disk = lower.resolve().parent if (lower / "partition").exists() else lower
-            number = (read(disk / "dev") or "").strip()
+            number = (read_small(disk / "dev") or "").strip()
             if number and number != device and number not in found:
                 found.append(number)
                 waiting.append(number)
@@ -32,7 +33,7 @@ def below(device: str, sys: Path = _SYS) -> list[str]:
 
 def _directly_below(node: Path, sys: Path) -> list[Path]:
     try:
-        if backing_file := read(node / "loop/backing_file"):
+        if backing_file := read_small(node / "loop/backing_file"):
             # A deleted backing file, as HTCondor's own are, still shows the directory that it was in.
             number = os.stat(os.path.dirname(backing_file)).st_dev
             return [sys / f"dev/block/{os.major(number)}:{os.minor(number)}"]

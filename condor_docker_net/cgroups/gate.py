@@ -6,7 +6,7 @@ us between runc's making the cgroup and that instruction, so we freeze the paren
 as it joins, and we move it.
 """
 
-from . import stats
+from ..system import read_small
 from .parent import Parent
 
 
@@ -20,13 +20,13 @@ def close(parent: Parent) -> None:
 
 
 def is_closed(parent: Parent) -> bool:
-    return is_needed(parent) and stats.read(parent.directory("freezer") / "freezer.self_freezing") == "1\n"
+    return is_needed(parent) and read_small(parent.directory("freezer") / "freezer.self_freezing") == "1\n"
 
 
 def catch(parent: Parent, keeper: Parent) -> bool:
     """Move whatever has joined a child up to `keeper`; False if nothing has yet."""
     directory = parent.directory("blkio")
-    pids = [pid for file in directory.glob("*/cgroup.procs") for pid in (stats.read(file) or "").split()]
+    pids = [pid for file in directory.glob("*/cgroup.procs") for pid in (read_small(file) or "").split()]
     for pid in pids:
         (keeper.directory("blkio") / "cgroup.procs").write_text(pid)
     return bool(pids)

@@ -4,11 +4,11 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import Error
+from ..system import read_small, try_write
 from ..values import Usage
 from . import devices, stats
 from .layout import UNIFIED, Layout, cgroups_of
@@ -31,9 +31,10 @@ class Parent:
     def directory(self, key: str) -> Path:
         return self.layout.mounts[key] / self.path.relative_to("/")
 
-    def _file(self, controller: str, name: str) -> Path:
-        key = self.layout.key(controller)
-        return self.directory(key) / name if key in self.layout.mounts else Path("/nonexistent")
+    def _file(self, controller: str, name: str) -> str:
+        """A plain string, because making a Path takes longer than reading the file."""
+        mount = self.layout.mounts.get(self.layout.key(controller), "/nonexistent")
+        return f"{mount}{self.path}/{name}"
 
     def _directories(self) -> set[Path]:
         return {self.directory(key) for key in self.layout.mounts}
@@ -45,13 +46,13 @@ class Parent:
             for ancestor in reversed(self.path.parents):
                 for controller in ("memory", "io", "cpu"):
                     # One that cannot be had shows later, as a missing file and a named gap.
-                    _try_write(Parent(self.layout, ancestor)._file("", "cgroup.subtree_control"), f"+{controller}")
+                    try_write(Parent(self.layout, ancestor)._file("", "cgroup.subtree_control"), f"+{controller}")
             return
         for key in self.layout.mounts.keys() & {"memory", "blkio", *controllers}:
             self.directory(key).mkdir(parents=True, exist_ok=True)
         # v1 counts nothing on a disk until some cgroup has had a rule for it; "no limit" is enough.
         for number, sequence in devices.disks().items() - _counting_disks.items():
-            _try_write(self._file("blkio", "blkio.throttle.read_bps_device"), f"{number} 0")
+            try_write(self._file("blkio", "blkio.throttle.read_bps_device"), f"{number} 0")
             _counting_disks[number] = sequence
 
     def adopt(self, pid: int, starter: int, *, sockets: bool) -> None:
@@ -76,8 +77,8 @@ class Parent:
     def _copy_protection(self, inside: PurePosixPath) -> None:
         """memory.low protects a cgroup only as far as its parent is protected."""
         for child in inside.relative_to(self.path).parts[:1]:
-            if (low := stats.read(self._file("memory", f"{child}/memory.low"))) and low.strip() != "0":
-                _try_write(self._file("memory", "memory.low"), low)
+            if (low := read_small(self._file("memory", f"{child}/memory.low"))) and low.strip() != "0":
+                try_write(self._file("memory", "memory.low"), low)
 
     def contains(self, pid: int) -> bool:
         return cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path)
@@ -86,38 +87,38 @@ class Parent:
         """Take on the limit of the job's own cgroup, so that it also covers the child called `but`."""
         names = ("memory.max", "memory.swap.max") if self.layout.is_v2 else ("memory.limit_in_bytes",)
         for name in names:
-            texts = (stats.read(self._file("memory", f"{child}/{name}")) or "" for child in self.children() - {but})
+            texts = (read_small(self._file("memory", f"{child}/{name}")) or "" for child in self.children() - {but})
             if limits := [int(text) for text in texts if text.strip().isdigit()]:
-                _try_write(self._file("memory", name), str(min(limits)))
-        limit = (stats.read(self._file("memory", names[0])) or "").strip()
+                try_write(self._file("memory", name), str(min(limits)))
+        limit = (read_small(self._file("memory", names[0])) or "").strip()
         return int(limit) if limit.isdigit() else None
 
     def cpu_seconds(self) -> float | None:
         if self.layout.is_v2:
-            microseconds = stats.parse_keyed(stats.read(self._file("cpu", "cpu.stat")) or "").get("usage_usec")
+            microseconds = stats.parse_keyed(read_small(self._file("cpu", "cpu.stat")) or "").get("usage_usec")
             return None if microseconds is None else microseconds / 10**6
-        nanoseconds = stats.read(self._file("cpuacct", "cpuacct.usage"))
+        nanoseconds = read_small(self._file("cpuacct", "cpuacct.usage"))
         return int(nanoseconds) / 10**9 if nanoseconds else None
 
     def set_cpu_weight(self, weight: int) -> None:
         """It is the parents that compete for CPU, so they need the weight that the job would have had."""
-        _try_write(self._file("cpu", "cpu.weight" if self.layout.is_v2 else "cpu.shares"), str(weight))
+        try_write(self._file("cpu", "cpu.weight" if self.layout.is_v2 else "cpu.shares"), str(weight))
 
     def io(self) -> dict[str, Usage] | None:
         if self.layout.is_v2:
-            text = stats.read(self._file("io", "io.stat"))
+            text = read_small(self._file("io", "io.stat"))
             return None if text is None else stats.parse_io_stat(text)
-        sizes = stats.read(self._file("blkio", "blkio.throttle.io_service_bytes_recursive"))
-        counts = stats.read(self._file("blkio", "blkio.throttle.io_serviced_recursive"))
+        sizes = read_small(self._file("blkio", "blkio.throttle.io_service_bytes_recursive"))
+        counts = read_small(self._file("blkio", "blkio.throttle.io_serviced_recursive"))
         return None if sizes is None or counts is None else stats.parse_blkio(sizes, counts)
 
     def memory_peak(self) -> int | None:
         name = "memory.peak" if self.layout.is_v2 else "memory.max_usage_in_bytes"  # v2: Linux 5.19
-        text = stats.read(self._file("memory", name))
+        text = read_small(self._file("memory", name))
         return int(text) if text else None
 
     def memory(self) -> Memory | None:
-        values = stats.parse_keyed(stats.read(self._file("memory", "memory.stat")) or "")
+        values = stats.parse_keyed(read_small(self._file("memory", "memory.stat")) or "")
         keys = ("anon", "shmem", "file") if self.layout.is_v2 else ("total_rss", "total_shmem", "total_cache")
         if not values.keys() >= set(keys):
             return None
@@ -125,17 +126,17 @@ class Parent:
         return Memory(anon + shared, cache - shared)
 
     def processes(self) -> set[int]:
-        lists = (stats.read(cgroup / "cgroup.procs") for cgroup in _tree(self._file("memory", "")))
+        lists = (read_small(f"{cgroup}/cgroup.procs") for cgroup in _tree(self._file("memory", "")))
         return {pid for text in lists for pid in map(int, (text or "").split()) if pid}
 
     def kill(self) -> None:
         """End what is left of the job. HTCondor cannot after a crash: it looks under the new starter's pid."""
         deadline = time.monotonic() + _KILL_SECONDS
         while self.processes() and time.monotonic() < deadline:
-            if not _try_write(self._file("memory", "cgroup.kill"), "1"):  # v2: Linux 5.14
+            if not try_write(self._file("memory", "cgroup.kill"), "1"):  # v2: Linux 5.14
                 self.signal(signal.SIGKILL)
                 for cgroup in _tree(self._file("freezer", "")):  # a suspended job cannot even die
-                    _try_write(cgroup / "freezer.state", "THAWED")
+                    try_write(f"{cgroup}/freezer.state", "THAWED")
             time.sleep(0.01)
 
     def signal(self, number: int) -> None:
@@ -157,7 +158,7 @@ class Parent:
         for directory in self._directories():
             for cgroup in _tree(directory):
                 try:
-                    cgroup.rmdir()
+                    os.rmdir(cgroup)
                 except FileNotFoundError:
                     pass
                 except OSError as error:
@@ -172,15 +173,11 @@ class Parent:
         return names
 
 
-def _tree(top: Path) -> Iterator[Path]:
-    """A cgroup and all below it, deepest first."""
-    return (Path(directory) for directory, _, _ in os.walk(top, topdown=False))
-
-
-def _try_write(path: Path, text: str) -> bool:
+def _tree(top: str | Path) -> list[str]:
+    """A cgroup and all below it, deepest first. Its count of links tells if it has children."""
     try:
-        with open(path, "wb", buffering=0, opener=lambda name, _: os.open(name, os.O_WRONLY)) as file:
-            file.write(text.encode())
+        if os.stat(top).st_nlink <= 2:
+            return [str(top)]
     except OSError:
-        return False
-    return True
+        return []
+    return [directory for directory, _, _ in os.walk(top, topdown=False)]

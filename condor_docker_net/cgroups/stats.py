@@ -1,18 +1,9 @@
-"""The kernel's statistics files. Unknown keys are skipped; a missing file is None, never 0."""
-
-from pathlib import Path
+"""The kernel's statistics files. Unknown keys are skipped."""
 
 from ..values import Usage
 
 _V2_KEYS = {"rbytes": "read_bytes", "wbytes": "write_bytes", "rios": "reads", "wios": "writes"}
 NO_IO = Usage(read_bytes=0, write_bytes=0, reads=0, writes=0)
-
-
-def read(path: Path) -> str | None:
-    try:
-        return path.read_text()
-    except OSError:
-        return None
 
 
 def _is_count(text: str) -> bool:

@@ -43,6 +43,7 @@ async def begin(node: Node, run: Run, by: int, *, as_slice: bool = False) -> Ado
         adopted.slice = slices.name(None, run.id)
         adoption.slice = slices.name(None, f"{run.id}-{adopted.count}")
         adoption.cgroup = str(slices.path(adoption.slice))
+        node.note_cgroups(run)
     adoption.inside = bool(run.socket_map) and not as_slice  # the run's own programs count all below its parent
     adopted.current.append(adoption)
     journal.save(run)

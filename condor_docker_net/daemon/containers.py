@@ -59,6 +59,7 @@ async def _make_parent(node: Node, run: Run, site_parent: str | None) -> str:
         run.cgroup = str(PurePosixPath("/", site_parent, naming.LEAF.format(run.starter)))
         journal.save(run)
     parent = node.parent(run)
+    node.note_cgroups(run)
     node.cgroup_bases.add(parent.path.parent)
     if not (run.slice and node.layout.is_v2):
         parent.make("cpu")
@@ -104,19 +105,19 @@ async def mind_gate(run: Run, parent: Parent, keeper: Parent) -> None:
         gate.release(parent)
 
 
-async def adopt_namespace(run: Run) -> None:
+async def adopt_namespace(node: Node, run: Run) -> None:
     """Pin the container's namespace, or a restarted dockerd would destroy it and our link with it.
 
     Docker 26 makes the namespace only after Join, and tells us nothing more; so watch for it.
     """
     deadline = time.monotonic() + _START_SECONDS
     while run.ended is None and run.container_namespace and time.monotonic() < deadline:
-        if await take_namespace(run):
+        if await take_namespace(node, run):
             return
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def take_namespace(run: Run) -> bool:
+async def take_namespace(node: Node, run: Run) -> bool:
     """False if it is not there yet."""
     namespace = Path(run.container_namespace or "")
     try:
@@ -127,6 +128,7 @@ async def take_namespace(run: Run) -> bool:
                 meter.read_traffic(run)
                 await asyncio.to_thread(granting.take_interfaces_back, run)  # from before a checkpoint
                 namespaces.pin(descriptor, run.namespace)
+                node.note_namespace(run)
     except OSError:
         return False
     wiring.open_loopback(run, run.namespace)

@@ -66,7 +66,7 @@ class Endpoints:
             journal.save(run)
             if run.host_ports:
                 await wiring.ensure_firewall(self._node)
-            has_namespace = await containers.take_namespace(run)
+            has_namespace = await containers.take_namespace(self._node, run)
             try:
                 if run.refusal:
                     raise CannotServe(run.refusal)
@@ -75,7 +75,7 @@ class Endpoints:
                 life.turn_away(self._node, run, str(error), hold=isinstance(error, BadRequest))
                 raise Error(f"{HOLD_MARK if run.hold_reason else ''}{error}") from None
             if not has_namespace:
-                self._node.spawn(containers.adopt_namespace(run))
+                self._node.spawn(containers.adopt_namespace(self._node, run))
             life.watch(self._node, run)
             return run.link
 

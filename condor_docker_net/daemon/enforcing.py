@@ -41,7 +41,6 @@ def remove(run: Run) -> None:
     """Safe to repeat."""
     if run.link and run.filtered:
         filters.delete(run.link.name)
-        links.delete(run.link.ifb)
 
 
 async def restore(node: Node) -> None:

@@ -33,6 +33,7 @@ def recover(node: Node) -> None:
     owing.recover(node, runs)
     for run in sorted(runs, key=lambda run: run.started):
         life.track(node, run)
+        node.note_namespace(run)
         node.cgroup_bases.add(PurePosixPath(run.cgroup).parent)
         node.last_address = run.link.address if run.link and not run.link.bridge else node.last_address
         if run.ended is None and run.starter_pidfd is not None:
@@ -46,7 +47,7 @@ def _resume(node: Node, run: Run) -> None:
         if gate.is_closed(parent):
             node.spawn(containers.mind_gate(run, parent, keeper))
     if run.container_namespace:
-        node.spawn(containers.adopt_namespace(run))
+        node.spawn(containers.adopt_namespace(node, run))
     elif run.namespace_ready:
         wiring.open_loopback(run, run.namespace)
     if run.container_namespace or run.namespace_ready:

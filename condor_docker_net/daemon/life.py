@@ -107,6 +107,7 @@ def _checked_chirp(starter: int, config: bytes) -> chirp.Endpoint:
 def track(node: Node, run: Run) -> None:
     """Take a new or recovered run in. Its starter's death is the backstop for every step that was missed."""
     node.runs[run.id] = run
+    node.note_cgroups(run)
     if run.link and not run.cleaned:
         node.addresses.add(run.link.address)
         if run.link.bridge and run.link_ready:
@@ -282,13 +283,7 @@ async def _clean_up(node: Node, run: Run) -> None:
         steps += [parent.kill, *([partial(slices.stop, run.slice)] if run.slice else []), parent.remove]
     if run.adopted.slice:
         steps.append(partial(slices.stop, run.adopted.slice))
-    failures = []
-    async with node.cleaning:
-        for step in steps:
-            try:
-                await asyncio.to_thread(step)
-            except (Error, OSError) as error:
-                failures.append(str(error))
+    failures = await asyncio.get_running_loop().run_in_executor(node.cleaners, _try_all, steps)
     if run.duties and not failures:
         try:
             await owing.discharge(node, run.duties)
@@ -301,6 +296,16 @@ async def _clean_up(node: Node, run: Run) -> None:
         for endpoint in (run.endpoint or "", *run.adopted.guests):
             node.by_endpoint.pop(endpoint, None)
         journal.save(run)
+
+
+def _try_all(steps: list[Callable[[], None]]) -> list[str]:
+    failures = []
+    for step in steps:
+        try:
+            step()
+        except (Error, OSError) as error:
+            failures.append(str(error))
+    return failures
 
 
 def _drop_namespace(run: Run) -> None:

@@ -4,8 +4,10 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ..cgroups import naming, slices
 from ..cgroups.layout import Layout, cgroups_of
@@ -13,6 +15,7 @@ from ..cgroups.parent import Parent
 from ..condor.config import Config
 from ..condor.knobs import Settings
 from ..errors import Error
+from ..network import namespaces
 from ..network.firewall import Firewall
 from ..network.uplink import Uplink
 from .duties import Duties
@@ -55,6 +58,8 @@ class Node:
         self.by_starter: dict[int, Run] = {}  # only while the starter lives
         self.by_endpoint: dict[str, Run] = {}
         self.unreadable: set[str] = set()  # ids of runs whose journal we cannot read, and so leave alone
+        self.by_cgroup: WeakValueDictionary[str, Run] = WeakValueDictionary()
+        self.namespaces: WeakValueDictionary[tuple[int, int], Run] = WeakValueDictionary()
         self.duties: dict[str, Duties] = {}  # by run id
         self.unclaimed: set[str] = set()  # those whose runs ended with the last boot
         self.offline: dict[str, dict[str, str]] = {}  # by resource and device: why
@@ -73,7 +78,7 @@ class Node:
         self.ledger_lock = asyncio.Lock()  # nor an open run be written after its final record
         self.docker_lock = asyncio.Lock()  # two first jobs would each make our Docker network
         self.adoption_lock = asyncio.Lock()  # two jobs would each find the same process free
-        self.cleaning = asyncio.Semaphore(2)  # deleting a link takes long; leave threads for starting jobs
+        self.cleaners = ThreadPoolExecutor(32, "cleaner")  # deleting takes long; starting jobs have other threads
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -115,11 +120,15 @@ class Node:
     def run_of(self, pid: int) -> Run | None:
         """The run that a process is charged to."""
         cgroup = cgroups_of(pid)[self.layout.key("memory")]
-        around = {str(path) for path in (cgroup, *cgroup.parents)}
-        for run in self.runs.values():
-            if not run.cleaned and {run.cgroup, *(str(annex.path) for annex in self.annexes(run))} & around:
-                return run
-        return None
+        around = (self.by_cgroup.get(str(path)) for path in (cgroup, *cgroup.parents))
+        return next((run for run in around if run and not run.cleaned), None)
+
+    def note_cgroups(self, run: Run) -> None:
+        self.by_cgroup.update({str(cgroup.path): run for cgroup in (self.parent(run), *self.annexes(run))})
+
+    def note_namespace(self, run: Run) -> None:
+        if namespaces.is_pinned(run.namespace):
+            self.namespaces[namespaces.identity(run.namespace)] = run
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

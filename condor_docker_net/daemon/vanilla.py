@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import os
+import time
 from pathlib import Path
 
 from .. import paths
@@ -16,6 +18,8 @@ from .node import Node
 from .processes import Peer
 from .run import Run
 from .server import Reply
+
+log = logging.getLogger(__name__)
 
 
 async def enter(node: Node, run: Run, peer: Peer) -> Reply:
@@ -50,15 +54,22 @@ async def offer(node: Node, run: Run, peer: Peer) -> Reply:
     """Take the caller's namespace for the run's, unless another wrapper was quicker."""
     if not run.namespace_ready:
         with namespaces.opened(namespaces.of_process(peer.pid)) as offered:
-            taken = {namespaces.identity(pin) for pin in run.namespace.parent.iterdir() if pin != run.namespace}
-            if peer.on_host_network or namespaces.identity(f"/proc/self/fd/{offered}") in taken:
+            holder = node.namespaces.get(namespaces.identity(f"/proc/self/fd/{offered}"))
+            # The kernel gives the number of a namespace that has gone to the next.
+            if peer.on_host_network or (holder and holder is not run and _pins(holder, offered)):
                 raise Error("the offered namespace is not a new one")
             await _plug_in(node, run, offered)
     return Reply(protocol.OK)
 
 
+def _pins(run: Run, namespace: int) -> bool:
+    return run.namespace.exists() and run.namespace.samefile(f"/proc/self/fd/{namespace}")
+
+
 async def _plug_in(node: Node, run: Run, namespace: int | None) -> None:
+    began = time.perf_counter()
     await asyncio.to_thread(namespaces.pin, namespace, run.namespace)
+    node.note_namespace(run)
     if run.link:
         await wiring.make_link(node, run, run.namespace)
     else:
@@ -73,6 +84,7 @@ async def _plug_in(node: Node, run: Run, namespace: int | None) -> None:
     journal.save(run)
     if run.host_ports:
         await wiring.ensure_firewall(node)
+    log.info("%s is connected after %.2f ms", run, 1000 * (time.perf_counter() - began))
 
 
 def _addresses(node: Node, run: Run) -> dict[str, str]:

@@ -60,7 +60,7 @@ async def make_link(node: Node, run: Run, namespace: Path | None) -> links.Link:
 def delete_link(run: Run) -> None:
     """Safe to repeat."""
     if run.link:
-        links.delete(run.link.name)
+        links.delete(run.link.name, run.link.ifb)
         enforcing.remove(run)
         bridges.detach(run.link)
 

@@ -19,13 +19,22 @@ class Board:
     def __init__(self) -> None:
         self.health = self.sums = ""
         self.slots: dict[str, str] = {}  # the longest unchanged comes first
+        self.turns = 0  # that jobs have had since the sums
+        self.behind = False  # some jobs are waiting for theirs
+        self.credit = 0.0  # ads that we may print without need
+
+    def earn(self, slots: int) -> None:
+        """Once for each poll."""
+        self.credit = min(self.credit, 1) + _TRIES / max(slots, len(self.slots), 1) ** 2
 
     def node(self, health: str, sums: str, again: bool) -> str:
         sums = sums or _cleared(self.sums)
         urgent = again or health != self.health
-        text = health + sums + _end("", urgent) if urgent or sums != self.sums else ""
-        self.health, self.sums = health, sums
-        return text
+        # Where turns are scarce, the sums take one in ten.
+        if not urgent and (sums == self.sums or self.credit < (1 if self.turns >= 10 or not self.behind else 2)):
+            return ""
+        self.health, self.sums, self.credit, self.turns = health, sums, max(self.credit - 1, 0), 0
+        return health + sums + _end("", urgent)
 
     def jobs(self, slots: dict[str, str]) -> str:
         """A job that has gone is cleared at once. Running jobs take turns."""
@@ -33,7 +42,9 @@ class Board:
         wanted = {name: slots.get(name) or _cleared(self.slots[name]) for name in order}
         changed = [name for name in order if wanted[name] != self.slots.get(name)]
         gone = [name for name in changed if _job(self.slots.get(name, "")) not in ("", _job(wanted[name]))]
-        turns = [name for name in changed if name not in gone][: max(1, _TRIES // max(len(order), 1) ** 2)]
+        turns = [name for name in changed if name not in gone][: int(self.credit)]
+        self.credit, self.turns = self.credit - len(turns), self.turns + len(turns)
+        self.behind = len(gone + turns) < len(changed)
         parts = []
         for name in gone + turns:
             self.slots.pop(name, None)
@@ -68,6 +79,7 @@ def main() -> int:
             runs_on_failure = Site().runs_on_failure()
         health = _health(problems, version, runs_on_failure) + offers
         jobs = dict(zip(slots[::2], slots[1::2], strict=True))
+        board.earn(len(jobs))
         sys.stdout.write(board.node(health, sums, reconfigured) + board.jobs(jobs))
         sys.stdout.flush()
         reconfigured = signal.sigtimedwait({signal.SIGHUP}, _POLL_SECONDS) is not None

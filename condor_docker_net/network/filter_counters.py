@@ -1,23 +1,16 @@
 """Reading the counters of a job's table over netlink. Running `nft` for each sample would cost a hundred times more."""
 
-import socket
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from ..values import OUTSIDE, Policy
-from . import filters
-from .firewall import NETLINK_NETFILTER
+from . import filters, netlink
 
 NFNL_SUBSYS_NFTABLES = 10
 NFT_MSG_GETOBJ = 19
 NFPROTO_NETDEV = 5
-NLM_F_REQUEST, NLM_F_DUMP = 0x1, 0x300
-NLMSG_ERROR, NLMSG_DONE = 2, 3
 NFTA_OBJ_TABLE, NFTA_OBJ_NAME, NFTA_OBJ_DATA = 1, 2, 4
 NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS = 1, 2
-_NLA_TYPE_MASK = 0x3FFF
-_MESSAGE = struct.Struct("=IHHII")
-_ATTRIBUTE = struct.Struct("=HH")
 _NFGENMSG = struct.Struct("B3x")
 ETHERNET_HEADER = 14
 PACKETS = ".packets"
@@ -38,9 +31,11 @@ def read(table: str, policy: Policy) -> dict[str, int]:
 def named(family: int, table: str) -> dict[str, tuple[int, int]]:
     """Bytes and packets of the counters that are called n_NAME."""
     counters = {}
-    for fields in _objects(family, table):
+    question = _NFGENMSG.pack(family) + netlink.attribute(NFTA_OBJ_TABLE, table)
+    for _, body in netlink.dump(netlink.NETLINK_NETFILTER, NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETOBJ, question):
+        fields = netlink.attributes(body[_NFGENMSG.size :])
         name = fields[NFTA_OBJ_NAME].rstrip(b"\0").decode(errors="replace")
-        data = dict(_records(fields[NFTA_OBJ_DATA], _ATTRIBUTE))
+        data = netlink.attributes(fields[NFTA_OBJ_DATA])
         if name.startswith("n_"):
             size, packets = (int.from_bytes(data.get(key, b"")) for key in (NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS))
             counters[name[2:]] = size, packets
@@ -56,25 +51,3 @@ def by_class(counts: Mapping[str, int], direction: str, policy: Policy, total: i
     seen = max(counts.get(direction, 0), sum(counts.get(f"{direction}_{name}", 0) for name in policy.classes), 1)
     shares = {name: counts.get(f"{direction}_{name}", 0) * total // seen for name in policy.classes}
     return shares | {OUTSIDE: total - sum(shares.values())} if shares else {}
-
-
-def _objects(family: int, table: str) -> Iterator[dict[int, bytes]]:
-    name = table.encode() + b"\0"
-    attribute = _ATTRIBUTE.pack(_ATTRIBUTE.size + len(name), NFTA_OBJ_TABLE) + name + bytes(-len(name) % 4)
-    body = _NFGENMSG.pack(family) + attribute
-    kind = NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETOBJ
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as netlink:
-        netlink.send(_MESSAGE.pack(_MESSAGE.size + len(body), kind, NLM_F_REQUEST | NLM_F_DUMP, 0, 0) + body)
-        while True:
-            for kind, payload in _records(netlink.recv(1 << 16), _MESSAGE):
-                if kind in (NLMSG_DONE, NLMSG_ERROR):
-                    return
-                yield dict(_records(payload[_NFGENMSG.size :], _ATTRIBUTE))
-
-
-def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Messages and attributes both begin with their length and type."""
-    while data:
-        length, kind, *_ = header.unpack_from(data)
-        yield kind & _NLA_TYPE_MASK, data[header.size : length]
-        data = data[length + -length % 4 :]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from ..errors import Error
 from ..system import run_program
 from .links import PREFIX
+from .netlink import NETLINK_NETFILTER
 
 TABLE = "condor_docker_net"
-NETLINK_NETFILTER = 12
 NFNLGRP_NFTABLES = 7
 _JOBS = f'"{PREFIX}*"'
 

@@ -8,10 +8,8 @@ from typing import Any
 from ..errors import Error
 from ..values import Usage
 from . import namespaces
-from .links import IFA_F_NODAD, JOB_NAME, exists, netlink_to, traffic
-
-IFF_UP = 0x1
-RT_SCOPE_UNIVERSE = 0
+from .links import JOB_NAME, exists, netlink_to, traffic
+from .routing import IFA_F_NODAD, IFF_UP, RT_SCOPE_UNIVERSE
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import os
 import re
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,8 +15,9 @@ from typing import Any
 from pyroute2 import IPRoute, NetlinkError
 
 from ..errors import Error
+from ..system import read_small, try_write
 from ..values import Usage
-from . import namespaces
+from . import namespaces, netlink, routing
 
 PREFIX = "cdnet"
 PEER_PREFIX = "cdnin"
@@ -25,12 +28,10 @@ _HOST_MAC = "02:63:64:6e:00:01"
 JOB_MAC = "02:63:64:6e:00:02"  # each link is a network of its own, so all can use the same two
 _PORT_MAC = "fe:ff:ff:ff:ff:ff"  # a bridge without an address of its own takes its lowest port's
 JOB_NAME = "eth0"
-_LOOPBACK_INDEX = 1
+_DOOMED_GROUP = 0x63646E00  # "cdn"; a group of interfaces that only we use
+_deleting = threading.Lock()
 _CARRIER_SECONDS = 2
 
-RT_SCOPE_LINK = 253
-NUD_PERMANENT = 0x80
-IFA_F_NODAD = 0x02
 IN6_ADDR_GEN_MODE_NONE = "1"
 
 # A new namespace starts with the kernel's defaults for these; the job should see what the site chose.
@@ -44,7 +45,7 @@ _INHERITED_SYSCTLS = (
     "ipv4/tcp_keepalive_time",
     "ipv4/tcp_mtu_probing",
 )
-_SYSCTL = Path("/proc/sys/net")
+_SYSCTL = "/proc/sys/net"
 
 
 @dataclass(frozen=True)
@@ -77,128 +78,120 @@ def run_id_of(name: str) -> str | None:
 
 
 def exists(name: str) -> bool:
-    return Path("/sys/class/net", name).exists()
+    return os.path.exists(f"/sys/class/net/{name}")
 
 
 @contextlib.contextmanager
-def netlink_to(operation: str) -> Iterator[Any]:
+def _explained(operation: str) -> Iterator[None]:
     try:
-        with IPRoute(groups=0) as netlink:
-            yield netlink
+        yield
     except (NetlinkError, OSError) as error:
         raise Error(f"cannot {operation}: {error}") from None
 
 
+@contextlib.contextmanager
+def netlink_to(operation: str) -> Iterator[Any]:
+    """pyroute2, for what few jobs need. It cannot be used in the thread of a running event loop."""
+    with _explained(operation), IPRoute(groups=0) as connection:
+        yield connection
+
+
+def _change(*requests: netlink.Request, tolerated: int = 0) -> None:
+    netlink.change(socket.NETLINK_ROUTE, requests, tolerated)
+
+
 def create(link: Link, alias: str, namespace: Path | None, name_there: str = JOB_NAME) -> None:
     """Make the pair and set up the host's end. The job's end goes into the namespace, if there is one yet."""
-    with netlink_to(f"make the interface {link.name}") as netlink, contextlib.ExitStack() as stack:
-        peer: dict[str, object] = {"ifname": link.peer, "address": link.mac, "mtu": link.mtu}
-        if namespace:
-            peer |= {"ifname": name_there, "net_ns_fd": stack.enter_context(namespaces.opened(namespace))}
+    with _explained(f"make the interface {link.name}"), contextlib.ExitStack() as stack:
+        target = stack.enter_context(namespaces.opened(namespace)) if namespace else None
         mac = _PORT_MAC if link.bridge else _HOST_MAC
-        netlink.link("add", ifname=link.name, kind="veth", address=mac, mtu=link.mtu, peer=peer)
+        _change(routing.add_veth(link.name, mac, name_there if namespace else link.peer, link.mac, link.mtu, target))
         index = socket.if_nametoindex(link.name)
         _silence_ipv6(link.name, enabled=bool(link.address6))
-        netlink.link("set", index=index, state="up", ifalias=alias)
-        if link.bridge:
-            return
-        # ip address add 169.254.1.1 peer ADDRESS/32 scope link: the gateway and the route to the job in one.
-        netlink.addr("add", index=index, local=link.gateway, address=link.address, prefixlen=32, scope=RT_SCOPE_LINK)
-        _add_neighbour(netlink, index, link.address, JOB_MAC)
+        requests = [routing.set_state(link.name, up=True, alias=alias)]
+        if link.gateway and not link.bridge:  # the gateway and the route to the job in one
+            requests.append(routing.add_address(index, link.gateway, 32, peer=link.address))
+            requests.append(routing.add_neighbour(index, link.address, JOB_MAC))
         if link.address6:
-            netlink.addr("add", index=index, address=GATEWAY6, prefixlen=64, flags=IFA_F_NODAD)
-            netlink.route("add", dst=f"{link.address6}/128", oif=index)
-            _add_neighbour(netlink, index, link.address6, JOB_MAC)
+            requests.append(routing.add_address(index, GATEWAY6, 64))
+            requests.append(routing.add_host_route(index, link.address6))
+            requests.append(routing.add_neighbour(index, link.address6, JOB_MAC))
+        _change(*requests)
 
 
 def ensure_ifb(link: Link) -> None:
-    with netlink_to(f"make the interface {link.ifb}") as netlink:
-        if not exists(link.ifb):
-            netlink.link("add", ifname=link.ifb, kind="ifb", mtu=link.mtu, txqlen=1000)
+    with _explained(f"make the interface {link.ifb}"):
+        _change(routing.add_ifb(link.ifb, link.mtu), tolerated=errno.EEXIST)
         _silence_ipv6(link.ifb, enabled=False)
-        netlink.link("set", index=socket.if_nametoindex(link.ifb), state="up")
+        _change(routing.set_state(link.ifb, up=True))
 
 
 def raise_job_end(link: Link, namespace: Path | None) -> str:
     """Bring the job's end up as it is, on a bridge. Returns its name."""
     name = JOB_NAME if namespace else link.peer
-    with namespaces.inside(namespace), netlink_to(f"bring up the job's end of {link.name}") as netlink:
+    with _explained(f"bring up the job's end of {link.name}"), namespaces.inside(namespace):
         _silence_ipv6(name, enabled=False)
-        netlink.link("set", index=socket.if_nametoindex(name), state="up")
+        _change(routing.set_state(name, up=True))
     # A bridge drops a port's packets until the kernel has worked off the news of its carrier.
     deadline = time.monotonic() + _CARRIER_SECONDS
-    while Path("/sys/class/net", link.name, "operstate").read_text() != "up\n" and time.monotonic() < deadline:
+    while read_small(f"/sys/class/net/{link.name}/operstate") != "up\n" and time.monotonic() < deadline:
         time.sleep(0.005)
     return name
 
 
 def configure_inside(link: Link | None, namespace: Path) -> None:
     """Make a namespace ready for its job. Without a link it gets loopback alone."""
-    sysctls = {name: (_SYSCTL / name).read_text() for name in _INHERITED_SYSCTLS if (_SYSCTL / name).exists()}
-    with namespaces.inside(namespace), netlink_to("set up the job's namespace") as netlink:
+    sysctls = {name: read_small(f"{_SYSCTL}/{name}") for name in _INHERITED_SYSCTLS}
+    with _explained("set up the job's namespace"), namespaces.inside(namespace):
         for name, value in sysctls.items():
-            with contextlib.suppress(OSError):
-                (_SYSCTL / name).write_text(value)
-        netlink.link("set", index=_LOOPBACK_INDEX, state="up")
-        if not link:
-            return
-        index = socket.if_nametoindex(JOB_NAME)
-        _silence_ipv6(JOB_NAME, enabled=bool(link.address6))
-        netlink.link("set", index=index, state="up")
-        netlink.addr("add", index=index, address=link.address, prefixlen=link.prefix)
-        if link.gateway:
-            netlink.route("add", dst=f"{link.gateway}/32", oif=index, scope=RT_SCOPE_LINK)
-            netlink.route("add", dst="0.0.0.0/0", gateway=link.gateway, oif=index)
-        if not link.bridge:
-            _add_neighbour(netlink, index, GATEWAY, _HOST_MAC)
-        if link.address6:
-            netlink.addr("add", index=index, address=link.address6, prefixlen=128, flags=IFA_F_NODAD)
-            netlink.route("add", dst="::/0", family=socket.AF_INET6, gateway=GATEWAY6, oif=index)
-            _add_neighbour(netlink, index, GATEWAY6, _HOST_MAC)
+            if value:
+                try_write(f"{_SYSCTL}/{name}", value)
+        _change(routing.set_state("lo", up=True), *(_job_end(link) if link else ()))
 
 
-def _add_neighbour(netlink: Any, index: int, address: str, mac: str) -> None:
-    """A fixed neighbour costs the job no ARP, and is exempt from the node-wide limit on neighbours."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    netlink.neigh("add", ifindex=index, family=family, dst=address, lladdr=mac, state=NUD_PERMANENT)
+def _job_end(link: Link) -> Iterator[netlink.Request]:
+    index = socket.if_nametoindex(JOB_NAME)
+    _silence_ipv6(JOB_NAME, enabled=bool(link.address6))
+    yield routing.set_state(JOB_NAME, up=True)
+    yield routing.add_address(index, link.address, link.prefix)
+    if link.gateway:
+        yield routing.add_host_route(index, link.gateway)
+        yield routing.add_default_route(index, link.gateway)
+    if not link.bridge:
+        yield routing.add_neighbour(index, GATEWAY, _HOST_MAC)
+    if link.address6:
+        yield routing.add_address(index, link.address6, 128)
+        yield routing.add_default_route(index, GATEWAY6)
+        yield routing.add_neighbour(index, GATEWAY6, _HOST_MAC)
 
 
 def _silence_ipv6(name: str, *, enabled: bool) -> None:
     """Autoconfiguration would be charged to an idle job, and let a job advertise itself as our router."""
-    directory = _SYSCTL / "ipv6/conf" / name
-    if directory.exists():
-        (directory / "accept_ra").write_text("0")
-        (directory / "addr_gen_mode").write_text(IN6_ADDR_GEN_MODE_NONE)
-        (directory / "disable_ipv6").write_text("0" if enabled else "1")
+    settings = {"accept_ra": "0", "addr_gen_mode": IN6_ADDR_GEN_MODE_NONE, "disable_ipv6": "0" if enabled else "1"}
+    if os.path.exists(directory := f"{_SYSCTL}/ipv6/conf/{name}"):
+        for setting, value in settings.items():
+            if not try_write(f"{directory}/{setting}", value):
+                raise Error(f"cannot set {directory}/{setting}")
 
 
 def cut(name: str) -> None:
     """Stop all traffic, so that the counters are final."""
-    _change(name, "set", state="down")
+    with _explained(f"take down the interface {name}"):
+        _change(routing.set_state(name, up=False), tolerated=errno.ENODEV)
 
 
-def delete(name: str) -> None:
-    """Safe to repeat."""
-    if exists(name):
-        _change(name, "del")
-
-
-def _change(name: str, command: str, **changes: str) -> None:
-    with netlink_to(f"change the interface {name}") as netlink:
-        try:
-            netlink.link(command, index=socket.if_nametoindex(name), **changes)
-        except NetlinkError as error:
-            if error.code != errno.ENODEV:
-                raise
-        except OSError:
-            if exists(name):
-                raise
+def delete(*names: str) -> None:
+    """Safe to repeat. The kernel waits as long for many interfaces as for one, so threads share a deletion."""
+    with _explained(f"delete the interface {names[0]}"):
+        if present := list(filter(exists, names)):
+            _change(*(routing.set_group(name, _DOOMED_GROUP) for name in present), tolerated=errno.ENODEV)
+            with _deleting:
+                if any(map(exists, present)):
+                    _change(routing.delete_group(_DOOMED_GROUP), tolerated=errno.ENODEV)
 
 
 def traffic(name: str) -> Usage | None:
     """What the host's end sent is what the job received."""
     counters = ("tx_bytes", "rx_bytes", "tx_packets", "rx_packets")
-    try:
-        return Usage(*(int(Path("/sys/class/net", name, "statistics", file).read_bytes()) for file in counters))
-    except OSError:
-        return None
+    texts = [text for file in counters if (text := read_small(f"/sys/class/net/{name}/statistics/{file}"))]
+    return Usage(*map(int, texts)) if len(texts) == len(counters) else None

@@ -45,20 +45,22 @@ def ensure_root(condor: int) -> Path:
     suite = SUITES[condor]
     packages = PACKAGES + (BOOT_PACKAGES if condor == BOOTABLE else ())
 
-    def build(root: Path) -> None:
-        ensure_programs({"mmdebstrap": "mmdebstrap"})
-        # Should mmdebstrap be killed, its mounts go with the namespace.
-        run(
-            *("unshare", "--mount", "mmdebstrap", "--mode=root", "--variant=apt"),
-            f"--include={','.join(packages)}",
-            *(f"--dpkgopt={option}" for option in DPKG_OPTIONS),
-            *(f"--aptopt={setting}" for setting in _transport_settings()),
-            *(suite, root, f"deb {_mirror()} {suite} main"),
-        )
-        # It may hold a proxy's password, and the pool's users can read it.
-        (root / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
+    inputs = [suite, *packages, *DPKG_OPTIONS]
+    return cache.ensure(f"root-{condor}", inputs, lambda root: bootstrap(root, suite, packages))
 
-    return cache.ensure(f"root-{condor}", [suite, *packages, *DPKG_OPTIONS], build)
+
+def bootstrap(root: Path, suite: str, packages: Sequence[str], variant: str = "apt") -> None:
+    ensure_programs({"mmdebstrap": "mmdebstrap"})
+    # Should mmdebstrap be killed, its mounts go with the namespace.
+    run(
+        *("unshare", "--mount", "mmdebstrap", "--mode=root", f"--variant={variant}"),
+        f"--include={','.join(packages)}",
+        *(f"--dpkgopt={option}" for option in DPKG_OPTIONS),
+        *(f"--aptopt={setting}" for setting in _transport_settings()),
+        *(suite, root, f"deb {_mirror()} {suite} main"),
+    )
+    # It may hold a proxy's password, and the pool's users can read it.
+    (root / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
 
 
 def build_layer(layer: Path, below: Sequence[Path], mnt: Path, *command: str) -> None:

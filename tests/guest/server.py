@@ -1,6 +1,6 @@
 """The other end of test traffic: server.py ADDRESS PORT.
 
-Over TCP a client says "get N", "put N", "slow N" or "who" on one line. Over UDP each datagram is answered
+Over TCP a client says "get N", "put N", "slow N", "echo" or "who" on one line. Over UDP each datagram is answered
 with as many bytes as the number that it begins with.
 """
 
@@ -20,6 +20,8 @@ class Stream(socketserver.StreamRequestHandler):
         left = total = int(count[0]) if count else 0
         if verb == b"who":
             self.wfile.write(self.client_address[0].removeprefix("::ffff:").encode() + b"\n")
+        while verb == b"echo" and (data := self.rfile.read1()):
+            self.wfile.write(data)
         while verb == b"get" and left:
             left -= self.request.send(memoryview(CHUNK)[:left])
         while verb in (b"put", b"slow") and left and (data := self.rfile.read(min(left, 1 << 16))):

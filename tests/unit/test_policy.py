@@ -146,6 +146,6 @@ def test_classes_add_up_whatever_the_counters_say(counts, total):
 def test_many_slots_take_turns_but_an_ended_job_is_cleared_at_once():
     board = Board()
     slots = {f"slot1_{n}@node": f'DockerNetJob = "{n}.0"\nNetworkIn = 5\n' for n in range(100)}
-    assert [board.jobs(slots).count("SlotName") for _ in range(26)] == [4] * 25 + [0]
+    assert [board.earn(100) or board.jobs(slots).count("SlotName") for _ in range(26)] == [4] * 25 + [0]
     text = board.jobs({})
     assert text.count("NetworkIn = undefined\n") == text.count("update:true") == 100

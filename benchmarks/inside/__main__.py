@@ -1,0 +1,40 @@
+import argparse
+import os
+import platform
+import time
+from pathlib import Path
+
+from . import accuracy, crowd, pool, starting
+
+PARTS = {
+    "path": starting.path,
+    "stream": starting.stream,
+    "docker": starting.docker_stream,
+    "burst": starting.burst,
+    "accuracy": accuracy.compare,
+    "crowd": crowd.watching,
+    "scale": crowd.scale,
+}
+
+
+def stolen() -> tuple[int, int]:
+    """Ticks that the hypervisor gave to others, and all."""
+    ticks = [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[7], sum(ticks)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench PARTS=")
+    parser.add_argument("parts", nargs="*", choices=PARTS)
+    parts = parser.parse_args().parts or PARTS
+    pool.prepare()
+    print(f"{os.cpu_count()} cores, Linux {platform.release()}; median (least to most)")
+    for part in parts:
+        before, began = stolen(), time.monotonic()
+        print(f"\n{part}")
+        PARTS[part]()
+        lost, total = (new - old for new, old in zip(stolen(), before, strict=True))
+        print(f"  (took {time.monotonic() - began:.0f} s; the hypervisor kept {lost / total:.0%} of the processors)")
+
+
+main()

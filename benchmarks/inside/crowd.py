@@ -1,0 +1,127 @@
+"""What it costs to have many jobs running."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from . import pool
+from .pool import FAR, PEERS, PORT, Jobs, ratio, sh, tell
+
+CROWD = 250
+INTERVAL = 15  # the default DOCKER_NET_UPDATE_INTERVAL, which the peers get too
+WINDOWS = 3
+ROUNDS = 5
+SETTLED_SECONDS = 8 * INTERVAL  # until then a job's memory is sampled more often
+# Its totals change in each interval, so nothing can be skipped.
+TRICKLE = f"while :; do echo get 100 | busybox nc {FAR} {PORT}; sleep {INTERVAL - 1}; done >/dev/null"
+_PING_PONG = f"""
+import socket, statistics, time
+connection, times = socket.create_connection(({FAR!r}, {PORT})), []
+connection.sendall(b"echo\\n")
+for _ in range(3000):
+    began = time.perf_counter()
+    connection.send(b"x"), connection.recv(1)
+    times.append(time.perf_counter() - began)
+print(1e6 * statistics.median(times))
+"""
+
+
+def _speeds(places: dict[str, str], label: str) -> dict[str, float]:
+    """The same two programs, started in each place's namespace, on one core and with the far end on the other."""
+    seen: dict[tuple[str, str], list[float]] = defaultdict(list)
+    sh("for pid in $(ip netns pids far); do taskset -ap 2 $pid; done")
+    for _ in range(ROUNDS):
+        for name, namespace in places.items():
+            there = f"nsenter --net={namespace} taskset 1"
+            report = json.loads(sh(f"{there} iperf3 -c {FAR} -t 1 -J"))
+            seen["Gb/s", name].append(report["end"]["sum_received"]["bits_per_second"] / 1e9)
+            seen["us round trip", name].append(float(sh(f"{there} {sys.executable} -", _PING_PONG)))
+    sh("for pid in $(ip netns pids far); do taskset -ap ffff $pid; done")
+    return {f"{unit} {name}": tell(f"TCP {label}: {name}", seen[unit, name], unit) for unit, name in sorted(seen)}
+
+
+def _share_of_core(processes: Callable[[], Sequence[psutil.Process]], each: Callable[[], float] = float) -> list[float]:
+    """In per cent. `each` does what is due once an interval, and returns the CPU time of programs that ended."""
+    shares = []
+    for _ in range(WINDOWS):
+        watched, began = processes(), time.monotonic()
+        before = pool.cpu_seconds(watched)
+        extra = each()
+        time.sleep(max(began + INTERVAL - time.monotonic(), 0))
+        shares.append(100 * (pool.cpu_seconds(watched) - before + extra) / (time.monotonic() - began))
+    return shares
+
+
+def _named(*prefixes: str) -> list[psutil.Process]:
+    return [process for process in psutil.process_iter(["name"]) if process.info["name"].startswith(prefixes)]
+
+
+def _docker_stats() -> float:
+    child = subprocess.Popen(["docker", "stats", "--no-stream"], stdout=subprocess.DEVNULL)
+    usage = os.wait4(child.pid, 0)[2]
+    return usage.ru_utime + usage.ru_stime
+
+
+def watching() -> None:
+    Jobs("sleep 3600").started()
+    (namespace,) = sh("ls /run/condor_docker_net/netns/*").split()
+    container = sh("docker inspect -f '{{.State.Pid}}' $(docker run -d --name peer sandbox/busybox sleep 3600)")
+    places = {"the host": "/proc/1/ns/net", "Docker's bridge": f"/proc/{container.strip()}/ns/net", "ours": namespace}
+    alone = _speeds(places, "alone")
+    Jobs(TRICKLE, CROWD - 1).started()
+    began = time.monotonic()
+    crowded = _speeds(places, f"among {CROWD} jobs")
+    sh("docker rm -f peer")
+    for label, seen in (("alone", alone), ("in the crowd", crowded)):
+        ratio(f"time for a byte {label}, beside Docker's bridge", seen["Gb/s Docker's bridge"] / seen["Gb/s ours"], 1)
+        ratio(f"round trip {label}, likewise", seen["us round trip ours"] / seen["us round trip Docker's bridge"], 1)
+    for what, key, power in (("time for a byte", "Gb/s", -1), ("round trip", "us round trip", 1)):
+        alone_, crowded_ = (seen[f"{key} ours"] / seen[f"{key} the host"] for seen in (alone, crowded))
+        ratio(f"{what} over the host's, in the crowd beside alone", (crowded_ / alone_) ** power, 1.05)
+
+    pids = sh("pgrep -u alice -f '^/bin/sh /var/lib/condor/.*job.sh'").split()
+    command = [f"{PEERS}/prmon/bin/prmon", "-i", str(INTERVAL), "-p"]
+    prmons = [subprocess.Popen([*command, pid], cwd="/tmp", stdout=subprocess.DEVNULL) for pid in pids]
+    time.sleep(5)
+    prmon = tell(f"prmon on {len(prmons)} jobs", _share_of_core(lambda: _named("prmon")), "% of a core")
+    for child in prmons:
+        child.kill()
+        child.wait()
+    time.sleep(max(began + SETTLED_SECONDS - time.monotonic(), 0))
+    ours = tell(f"the daemon with {CROWD} jobs", _share_of_core(lambda: [pool.daemon()]), "% of a core")
+    print(f"  {'its resident memory':62} {pool.daemon().memory_info().rss / 1e6:.0f} MB; the goal is 100")
+    ratio("beside 1 % of a core", ours, 1)
+    pool.settle()
+
+    sh(f"seq {CROWD} | xargs -P4 -I% docker run -d --name peer% sandbox/busybox sleep 3600")
+    engine = _share_of_core(lambda: _named("dockerd", "containerd"), _docker_stats)
+    stats = tell(f"docker stats on {CROWD} containers, with dockerd and shims", engine, "% of a core")
+    sh("docker ps -q | xargs -P4 -n20 docker rm -f")
+    ratio("the daemon beside the cheaper of those", ours / min(prmon, stats), 0.2)
+
+
+def scale() -> None:
+    """The same 50 short jobs, among ever more that are running."""
+    daemon, running, first = pool.daemon(), 0, None
+    for crowd in (0, 250, pool.SLOTS - 50):
+        if crowd:
+            Jobs("exec sleep 3600", crowd - running).started()
+            running = crowd
+        before = pool.cpu_seconds([daemon])
+        time.sleep(INTERVAL)
+        idle = (pool.cpu_seconds([daemon]) - before) / INTERVAL
+        before, began = pool.cpu_seconds([daemon]), time.monotonic()
+        Jobs("sleep 5", 50).span()
+        spent = pool.cpu_seconds([daemon]) - before - idle * (time.monotonic() - began)
+        memory = daemon.memory_info().rss
+        first = first or memory
+        each = f", {(memory - first) / crowd / 1000:.0f} kB more for each" if crowd else ""
+        cost = f"{1000 * spent / 50:.1f} ms of the daemon's CPU for one more"
+        print(f"  among {crowd:4} jobs: {cost}; {memory / 1e6:.0f} MB{each}")
+    pool.settle()

@@ -1,0 +1,124 @@
+"""What it costs to start and end jobs."""
+
+import json
+import re
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+
+from . import pool
+from .pool import PEERS, Jobs, ratio, sh, tell
+
+ROUNDS = 15
+LONG_ROUNDS = 3
+_NAMESPACE = "/run/netns/peer"
+_CNI = {
+    "cniVersion": "1.0.0",
+    "name": "peer",
+    "type": "bridge",
+    "bridge": "cni0",
+    "isGateway": True,
+    "ipMasq": True,
+    "ipam": {"type": "host-local", "subnet": "10.88.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]},
+}
+_NETAVARK = {
+    "container_id": "a" * 64,
+    "container_name": "peer",
+    "networks": {"peer": {"interface_name": "eth0", "static_ips": ["10.89.0.2"]}},
+    "network_info": {
+        "peer": {
+            **dict.fromkeys(("dns_enabled", "internal", "ipv6_enabled"), False),
+            "name": "peer",
+            "id": "b" * 64,
+            "driver": "bridge",
+            "network_interface": "netavark0",
+            "subnets": [{"subnet": "10.89.0.0/24", "gateway": "10.89.0.1"}],
+        }
+    },
+}
+
+
+def _timed(argv: list[str], stdin: object, **variables: str) -> tuple[float, str]:
+    environment = {"PATH": "/usr/sbin:/usr/bin", **variables}
+    began = time.perf_counter()
+    done = subprocess.run(argv, input=json.dumps(stdin), env=environment, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise SystemExit(f"{argv[0]} failed: {done.stdout}")
+    return 1000 * (time.perf_counter() - began), done.stdout
+
+
+def _cni() -> tuple[float, float]:
+    place = {"CNI_CONTAINERID": "peer", "CNI_NETNS": _NAMESPACE, "CNI_IFNAME": "eth0", "CNI_PATH": str(PEERS)}
+    up, result = _timed([f"{PEERS}/bridge"], _CNI, CNI_COMMAND="ADD", **place)
+    return up, _timed([f"{PEERS}/bridge"], _CNI | {"prevResult": json.loads(result)}, CNI_COMMAND="DEL", **place)[0]
+
+
+def _netavark() -> tuple[float, float]:
+    command = [f"{PEERS}/netavark", "--config", "/run/netavark"]
+    up, down = (_timed([*command, verb, _NAMESPACE], _NETAVARK)[0] for verb in ("setup", "teardown"))
+    return up, down
+
+
+def _starter_life() -> float:
+    """Of the last starter, in ms, from its first line in the log to its last."""
+    log = max(Path("/var/log/condor").glob("StarterLog.slot*"), key=lambda path: path.stat().st_mtime)
+    pool.wait("the starter's end", lambda: "EXITING WITH STATUS" in log.read_text()[-200:], every=0.05)
+    stamps = re.findall(r"(?m)^(\S+ \S+) .*(?:STARTING UP|EXITING WITH STATUS)", log.read_text())[-2:]
+    first, last = (datetime.strptime(stamp, "%m/%d/%y %H:%M:%S.%f") for stamp in stamps)
+    return 1000 * (last - first).total_seconds()
+
+
+def path() -> None:
+    """All that we add to a job's path is what its starter lives longer."""
+    seen: dict[str, list[float]] = defaultdict(list)
+    peers: dict[str, Callable[[], tuple[float, float]]] = {"CNI bridge": _cni, "netavark": _netavark}
+    sh("mkdir -p /run/netavark")
+    for _ in range(ROUNDS + 1):
+        for arm in ("stock", "ours"):
+            with pool.arm(arm):
+                Jobs("").span()
+                seen[arm].append(_starter_life())
+                pool.settle()
+        for name, peer in peers.items():
+            sh("ip netns add peer")
+            up, down = peer()
+            sh("ip netns delete peer")
+            seen[name].append(up)
+            seen[name + " and teardown"].append(up + down)
+    log = Path("/var/log/condor_docker_net/daemon.log").read_text()
+    seen["connect"] = [float(text) for text in re.findall(r"is connected after (\S+) ms", log)]
+    warm = {name: values[-ROUNDS:] for name, values in seen.items()}
+    ours = tell("connecting one namespace, in the daemon", warm["connect"], "ms")
+    setups = {name: tell(f"{name}, with NAT", warm[name], "ms") for name in peers}
+    faster = min(setups, key=lambda name: setups[name])
+    ratio(f"connecting, beside {faster}", ours / setups[faster], 0.2)
+    stock = tell("a starter's life for an empty job: stock", warm["stock"], "ms")
+    added = tell("the same: ours", warm["ours"], "ms") - stock
+    both = tell(f"{faster}, set-up and teardown", warm[faster + " and teardown"], "ms")
+    ratio(f"the {added:.0f} ms that we add, beside that", added / both, 0.6)
+
+
+def _beside_stock(what: str, goal: float, submit: Callable[[], Jobs]) -> None:
+    spans: dict[str, list[float]] = {"stock": [], "ours": []}
+    for number in range(LONG_ROUNDS):
+        for arm in sorted(spans, reverse=number % 2 == 0):
+            with pool.arm(arm):
+                spans[arm].append(submit().span())
+                pool.settle()
+    stock, ours = (tell(f"{what}: {arm}", values, "s") for arm, values in spans.items())
+    ratio("beside stock", ours / stock, goal)
+
+
+def stream() -> None:
+    _beside_stock("64 one-second jobs on 8 slots", 1.1, lambda: Jobs("sleep 1", 64, cpus=pool.SLOTS // 8))
+
+
+def docker_stream() -> None:
+    _beside_stock("the same in Docker", 1.05, lambda: Jobs("sleep 1", 64, docker=True, cpus=pool.SLOTS // 8))
+
+
+def burst() -> None:
+    _beside_stock("150 jobs of 20 s at once", 1.1, lambda: Jobs("sleep 20", 150))

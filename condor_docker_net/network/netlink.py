@@ -1,0 +1,81 @@
+"""Netlink's framing, for the few messages that every job or every connection costs.
+
+pyroute2 serves all else. It is several times slower for a message, and needs an event loop for each socket.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+
+NETLINK_NETFILTER = 12
+NLMSG_ERROR, NLMSG_DONE = 2, 3
+NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP = 0x1, 0x4, 0x300
+_NLA_TYPE_MASK = 0x3FFF
+_HEADER = struct.Struct("=IHHII")
+_ATTRIBUTE = struct.Struct("=HH")
+_TIMEOUT_SECONDS = 60
+
+Request = tuple[int, int, bytes]  # type, flags and body
+
+
+def attribute(kind: int, value: bytes | str | int) -> bytes:
+    if isinstance(value, str):
+        value = value.encode() + b"\0"
+    elif isinstance(value, int):
+        value = struct.pack("=I", value)
+    return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def messages(data: bytes) -> Iterator[tuple[int, bytes]]:
+    return _records(data, _HEADER)
+
+
+def attributes(data: bytes) -> dict[int, bytes]:
+    return dict(_records(data, _ATTRIBUTE))
+
+
+def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
+    """Messages and attributes both begin with their length and type."""
+    offset = 0
+    while offset + header.size <= len(data):
+        length, kind, *_ = header.unpack_from(data, offset)
+        yield kind & _NLA_TYPE_MASK, data[offset + header.size : offset + length]
+        offset += max(length + 3 & ~3, header.size)
+
+
+def change(family: int, requests: Sequence[Request], tolerated: int = 0) -> None:
+    """All in one system call. Raises the first error, other than the `tolerated` one."""
+    with _sent(family, [(kind, flags | NLM_F_ACK, body) for kind, flags, body in requests]) as netlink:
+        waiting = len(requests)
+        while waiting:
+            for _, body in messages(netlink.recv(1 << 16)):
+                waiting -= 1
+                _check(body, tolerated)
+
+
+def dump(family: int, kind: int, body: bytes) -> Iterator[tuple[int, bytes]]:
+    with _sent(family, [(kind, NLM_F_DUMP, body)]) as netlink:
+        while True:
+            for answer, content in messages(netlink.recv(1 << 16)):
+                if answer in (NLMSG_DONE, NLMSG_ERROR):
+                    _check(content)
+                    return
+                yield answer, content
+
+
+def _sent(family: int, requests: Sequence[Request]) -> socket.socket:
+    parts = (_HEADER.pack(_HEADER.size + len(b), kind, flags | NLM_F_REQUEST, 0, 0) + b for kind, flags, b in requests)
+    netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family)
+    try:
+        netlink.settimeout(_TIMEOUT_SECONDS)
+        netlink.send(b"".join(parts))
+    except OSError:
+        netlink.close()
+        raise
+    return netlink
+
+
+def _check(body: bytes, tolerated: int = 0) -> None:
+    if (number := -struct.unpack_from("=i", body)[0]) not in (0, tolerated):
+        raise OSError(number, os.strerror(number))

@@ -1,0 +1,98 @@
+"""The routing netlink requests that connect a job. Each docstring has the equivalent `ip` command."""
+
+import socket
+import struct
+from ipaddress import ip_address
+
+from .netlink import Request, attribute
+
+RTM_NEWLINK, RTM_DELLINK, RTM_SETLINK, RTM_NEWADDR, RTM_NEWROUTE, RTM_NEWNEIGH = 16, 17, 19, 20, 24, 28
+NLM_F_EXCL, NLM_F_CREATE = 0x200, 0x400
+IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_TXQLEN, IFLA_LINKINFO, IFLA_IFALIAS = 1, 3, 4, 13, 18, 20
+IFLA_GROUP, IFLA_NET_NS_FD, IFLA_NUM_TX_QUEUES, IFLA_NUM_RX_QUEUES = 27, 28, 31, 32
+IFLA_INFO_KIND, IFLA_INFO_DATA, VETH_INFO_PEER = 1, 2, 1
+IFA_ADDRESS, IFA_LOCAL, IFA_F_NODAD = 1, 2, 0x02
+RTA_DST, RTA_OIF, RTA_GATEWAY = 1, 4, 5
+NDA_DST, NDA_LLADDR, NUD_PERMANENT = 1, 2, 0x80
+IFF_UP = 0x1
+RT_TABLE_MAIN, RTPROT_STATIC, RTN_UNICAST = 254, 4, 1
+RT_SCOPE_UNIVERSE, RT_SCOPE_LINK = 0, 253
+_NEW = NLM_F_CREATE | NLM_F_EXCL
+
+
+def _link(name: str | None, *attributes: bytes, up: bool | None = None) -> bytes:
+    header = struct.pack("=8xII", IFF_UP * bool(up), IFF_UP * (up is not None))
+    return b"".join([header, attribute(IFLA_IFNAME, name) if name else b"", *attributes])
+
+
+def _mac(text: str) -> bytes:
+    return bytes.fromhex(text.replace(":", ""))
+
+
+def _family(address: str) -> int:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def add_veth(name: str, mac: str, peer: str, peer_mac: str, mtu: int, namespace: int | None) -> Request:
+    """ip link add NAME type veth peer name PEER netns NAMESPACE"""
+    # Left to itself the kernel prepares a queue for each core, and then uses one.
+    both = attribute(IFLA_MTU, mtu) + attribute(IFLA_NUM_TX_QUEUES, 1) + attribute(IFLA_NUM_RX_QUEUES, 1)
+    place = b"" if namespace is None else attribute(IFLA_NET_NS_FD, namespace)
+    other = attribute(VETH_INFO_PEER, _link(peer, attribute(IFLA_ADDRESS, _mac(peer_mac)), both, place))
+    kind = attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "veth") + attribute(IFLA_INFO_DATA, other))
+    return RTM_NEWLINK, _NEW, _link(name, attribute(IFLA_ADDRESS, _mac(mac)), both, kind)
+
+
+def add_ifb(name: str, mtu: int) -> Request:
+    """ip link add NAME txqueuelen 1000 type ifb"""
+    kind = attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "ifb"))
+    return RTM_NEWLINK, _NEW, _link(name, attribute(IFLA_MTU, mtu), attribute(IFLA_TXQLEN, 1000), kind)
+
+
+def set_state(name: str, *, up: bool, alias: str = "") -> Request:
+    """ip link set NAME up alias ALIAS"""
+    return RTM_SETLINK, 0, _link(name, attribute(IFLA_IFALIAS, alias) if alias else b"", up=up)
+
+
+def set_group(name: str, group: int) -> Request:
+    """ip link set NAME group GROUP"""
+    return RTM_SETLINK, 0, _link(name, attribute(IFLA_GROUP, group))
+
+
+def delete_group(group: int) -> Request:
+    """ip link delete group GROUP"""
+    return RTM_DELLINK, 0, _link(None, attribute(IFLA_GROUP, group))
+
+
+def add_address(index: int, address: str, prefix: int, peer: str | None = None) -> Request:
+    """ip address add ADDRESS/PREFIX nodad, or ADDRESS peer PEER/PREFIX scope link"""
+    scope = RT_SCOPE_LINK if peer else RT_SCOPE_UNIVERSE
+    header = struct.pack("=BBBBI", _family(address), prefix, IFA_F_NODAD * (":" in address), scope, index)
+    local, remote = ip_address(address).packed, ip_address(peer or address).packed
+    return RTM_NEWADDR, _NEW, header + attribute(IFA_LOCAL, local) + attribute(IFA_ADDRESS, remote)
+
+
+def add_host_route(index: int, host: str) -> Request:
+    """ip route add HOST dev INDEX"""
+    packed = ip_address(host).packed
+    return _route(index, _family(host), 8 * len(packed), RT_SCOPE_LINK, attribute(RTA_DST, packed))
+
+
+def add_default_route(index: int, gateway: str) -> Request:
+    """ip route add default via GATEWAY dev INDEX"""
+    return _route(index, _family(gateway), 0, RT_SCOPE_UNIVERSE, attribute(RTA_GATEWAY, ip_address(gateway).packed))
+
+
+def _route(index: int, family: int, length: int, scope: int, way: bytes) -> Request:
+    header = struct.pack("=BB2xBBBB4x", family, length, RT_TABLE_MAIN, RTPROT_STATIC, scope, RTN_UNICAST)
+    return RTM_NEWROUTE, _NEW, header + way + attribute(RTA_OIF, index)
+
+
+def add_neighbour(index: int, address: str, mac: str) -> Request:
+    """ip neighbour add ADDRESS lladdr MAC dev INDEX
+
+    A fixed neighbour costs the job no ARP, and is exempt from the node-wide limit on neighbours.
+    """
+    header = struct.pack("=B3xiH2x", _family(address), index, NUD_PERMANENT)
+    entry = attribute(NDA_DST, ip_address(address).packed) + attribute(NDA_LLADDR, _mac(mac))
+    return RTM_NEWNEIGH, _NEW, header + entry
