@@ -62,6 +62,9 @@ def of_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
                 *(size(job[key]) for key in _SIZES.values()),
             ]
         )
+        if "AdoptedCpuSeconds" in job:  # its share of the row above
+            shares = (size(job.get("Adopted" + key)) for key in _SIZES.values())
+            rows.append(["", "adopted:", f"{job['AdoptedCpuSeconds']:.1f} s of CPU", "", "", *shares])
         if job["DockerNetGaps"]:
             notes.append(f"{name}: {text(job['DockerNetGaps'])}")
     return "\n".join([aligned(rows, left=1 + len(_TEXTS)), *notes])

@@ -44,13 +44,18 @@ def remove(run: Run) -> None:
 
 
 async def restore(node: Node) -> None:
-    """After a change of the node's rules: put back the tables that were flushed. A spent quota is such a change."""
-    for run in [run for run in node.runs.values() if run.filtered and not run.lock.locked()]:
+    """After a change of the node's rules: put back the tables that were flushed."""
+    present = filter_counters.tables()
+    for run in [run for run in node.runs.values() if run.filtered and run.link_name not in present]:
+        if not run.link_ready or run.lock.locked():  # such as by a slow hook; the housekeeping comes again
+            continue
         async with run.lock:
-            if run.ended is not None or not run.link_ready or not links.exists(run.link_name):
-                continue
-            meter.read_traffic(run)
-            if not filter_counters.read(run.link_name, run.policy):
+            if (
+                run.ended is None
+                and links.exists(run.link_name)
+                and not filter_counters.read(run.link_name, run.policy)
+            ):
+                meter.read_traffic(run)
                 run.add_gap("the node's firewall was flushed: for a moment the job's policy and classes did not apply")
                 try:
                     await apply(run)

@@ -19,7 +19,7 @@ _TIMEOUT_SECONDS = 60
 
 
 class Endpoints(Protocol):
-    """Called in the driver's threads. Docker repeats a request that got no answer, so each is safe to repeat."""
+    """Called in the driver's threads. Each is safe to repeat."""
 
     def create(self, run_id: str, endpoint: str, guest_ports: str | None) -> Link: ...
     def join(self, endpoint: str, namespace: str) -> Link: ...
@@ -73,6 +73,8 @@ def serve(listener: socket.socket, endpoints: Endpoints) -> None:
             except (Error, OSError) as error:
                 log.error("Docker's %s failed: %s", method, error)
                 reply = {"Err": f"{method}: {error}"}
+            except KeyError:  # Docker repeats a request that we took and did not answer, but without its body
+                reply = {"Err": f"{method}: the daemon was restarted in the middle of this request"}
             data = json.dumps(reply).encode()
             self.send_response(200)
             self.send_header("Content-Type", "application/vnd.docker.plugins.v1.2+json")

@@ -1,4 +1,4 @@
-"""Reading the counters of a job's table over netlink. Running `nft` for each sample would cost a hundred times more."""
+"""Reading the counters of a job's table over netlink. Running `nft` for each sample would be dear."""
 
 import struct
 from collections.abc import Mapping
@@ -7,7 +7,8 @@ from ..values import OUTSIDE, Policy
 from . import filters, netlink
 
 NFNL_SUBSYS_NFTABLES = 10
-NFT_MSG_GETOBJ = 19
+NFT_MSG_GETTABLE, NFT_MSG_GETOBJ = 1, 19
+NFTA_TABLE_NAME = 1
 NFPROTO_NETDEV = 5
 NFTA_OBJ_TABLE, NFTA_OBJ_NAME, NFTA_OBJ_DATA = 1, 2, 4
 NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS = 1, 2
@@ -28,13 +29,24 @@ def read(table: str, policy: Policy) -> dict[str, int]:
     return counts
 
 
+def tables() -> set[str]:
+    """The names of all that hang on interfaces."""
+    kind = NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETTABLE
+    answers = netlink.dump(netlink.NETLINK_NETFILTER, kind, _NFGENMSG.pack(NFPROTO_NETDEV))
+    return {_text(netlink.attributes(body[_NFGENMSG.size :])[NFTA_TABLE_NAME]) for _, body in answers}
+
+
+def _text(value: bytes) -> str:
+    return value.rstrip(b"\0").decode(errors="replace")
+
+
 def named(family: int, table: str) -> dict[str, tuple[int, int]]:
     """Bytes and packets of the counters that are called n_NAME."""
     counters = {}
     question = _NFGENMSG.pack(family) + netlink.attribute(NFTA_OBJ_TABLE, table)
     for _, body in netlink.dump(netlink.NETLINK_NETFILTER, NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETOBJ, question):
         fields = netlink.attributes(body[_NFGENMSG.size :])
-        name = fields[NFTA_OBJ_NAME].rstrip(b"\0").decode(errors="replace")
+        name = _text(fields[NFTA_OBJ_NAME])
         data = netlink.attributes(fields[NFTA_OBJ_DATA])
         if name.startswith("n_"):
             size, packets = (int.from_bytes(data.get(key, b"")) for key in (NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS))

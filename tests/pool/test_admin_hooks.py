@@ -74,21 +74,18 @@ sleep 1; echo "HookTime = $(cut -d' ' -f1 /proc/uptime)"; echo 'SwitchPort = "a 
 
 def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
     before = pool.inventory()
-    with hooks(pool, {"start.d/obey": TRACE + OBEY, "finish.d/end": TRACE}, "DOCKER_NET_HOOK_TIMEOUT = 9"):
+    with hooks(pool, {"start.d/obey": TRACE + OBEY, "finish.d/end": TRACE}, "DOCKER_NET_HOOK_TIMEOUT = 2"):
         jobs = {
             (do, u): pool.submit("echo ran", u, my_Do=f'"{do}"') for do in ("hang", "hold", "idle") for u in UNIVERSES
         }
         on_host = pool.submit("echo ran", "docker", my_Do='"hold"', docker_network_type="host")
-        pool.wait("both to hang", lambda: pool.attempt("pgrep -cxf 'sleep 876'").stdout == "2\n")
-        pool.run("true", "docker")
-        assert pool.sh("pgrep -cxf 'sleep 876'") == "2\n"
         assert "no port for you" in on_host.held()["HoldReason"]
         for (do, _), job in jobs.items():
             if do == "hold":
                 assert "no port for you" in job.held()["HoldReason"]
             else:
                 assert job.succeeded()["DockerNetRun"] == 2 and job.output() == "ran\n"
-                assert re.search("the switch is away|took more than 9 s", job.records(2)[0]["gaps"])
+                assert re.search("the switch is away|took more than 2 s", job.records(2)[0]["gaps"])
         pool.empty()
         for (do, _), job in jobs.items():
             assert trace(pool, job) == [["obey", "end"]] * (1 if do == "hold" else 2)
@@ -96,12 +93,14 @@ def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
     pool.assert_as_before(before)
 
 
-def test_a_daemon_killed_in_mid_hook_still_runs_the_finish_hooks(pool):
-    once = "test -e /tmp/trace/hung || { touch /tmp/trace/hung; exec sleep 877; }"
+def test_a_slow_hook_delays_no_other_job_and_a_daemon_killed_in_it_still_runs_the_finish_hooks(pool):
+    once = "! grep -q '^Do = ' || test -e /tmp/trace/hung || { touch /tmp/trace/hung; exec sleep 877; }"
     scripts = {"start.d/obey": TRACE + OBEY, "finish.d/1": TRACE, "finish.d/2": TRACE + once}
-    with hooks(pool, scripts):
+    with hooks(pool, scripts, "DOCKER_NET_HOOK_TIMEOUT = 10 min"):
         jobs = [pool.submit("true", universe, my_Do='"hang"') for universe in UNIVERSES]
         pool.wait("both to hang", lambda: pool.attempt("pgrep -cxf 'sleep 876'").stdout == "2\n")
+        for universe in UNIVERSES:
+            pool.run("true", universe)
         pool.kill_daemon()
         for job in jobs:
             assert job.succeeded()["DockerNetRun"] == 2

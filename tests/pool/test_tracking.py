@@ -61,6 +61,7 @@ def test_a_tracked_command_runs_in_the_job_and_ends_with_it(pool, either_way_in)
 
     (live,) = (job for job in pool.status() if job["ClusterId"] == first.cluster)
     assert_carried(live["AdoptedNetworkIn"], 10 * MB)
+    assert pool.sh("condor_docker_net status").count("adopted:") == 2
     first.resume(), second.resume()
     assert_charged(pool, first.succeeded(), 1, own=3 * MB)
     assert_charged(pool, second.succeeded(), 2)
