@@ -7,23 +7,18 @@ import platform
 import struct
 from collections.abc import Iterator
 
-from .hooks.namespace import check
+from .hooks.namespace import libc
 
 SYS_BPF = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
 BPF_PROG_ATTACH = 8
 BPF_F_ALLOW_MULTI = 2
 _ATTRIBUTES_BYTES = 128
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def call(command: int, layout: str, *fields: int) -> int:
     """`layout` is that of the command's part of union bpf_attr, as for `struct`."""
     buffer = ctypes.create_string_buffer(struct.pack("=" + layout, *fields), _ATTRIBUTES_BYTES)
-    number = SYS_BPF.get(platform.machine(), -1)
-    result: int = _libc.syscall(ctypes.c_long(number), ctypes.c_long(command), buffer, ctypes.c_long(len(buffer)))
-    check(result, "bpf")
-    return result
+    return libc("syscall", SYS_BPF.get(platform.machine(), -1), command, buffer, len(buffer), doing="bpf")
 
 
 def attach(cgroup: int, program: int, kind: int) -> None:

@@ -1,7 +1,7 @@
 """Asking the daemon."""
 
 import _socket
-import os
+import posix
 import time
 
 from . import protocol
@@ -64,7 +64,7 @@ def _exchange(connection: _socket.socket, request: bytes) -> Reply:
             descriptors += memoryview(packed).cast("i")
         if not chunk:
             for descriptor in descriptors:
-                os.close(descriptor)
+                posix.close(descriptor)
             raise ConnectionResetError("it hung up")
         data += chunk
     return Reply(protocol.decode(bytes(data[protocol.HEADER_BYTES :])), descriptors, connection)

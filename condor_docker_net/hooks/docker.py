@@ -1,6 +1,5 @@
 """DOCKER: the starter's docker command, with our network and cgroup parent added to `create`."""
 
-import os
 import sys
 import time
 
@@ -11,7 +10,7 @@ _PATIENCE_SECONDS = 3
 
 
 def main() -> int:
-    arguments = [os.fsencode(word) for word in sys.argv[1:]]
+    arguments = [process.to_bytes(word) for word in sys.argv[1:]]
     site = Site()
     program = site.knob(b"DOCKER")
     docker = [b"/usr/bin/sudo", program[5:].strip()] if program.startswith(b"sudo ") else [program]
@@ -26,7 +25,7 @@ def main() -> int:
     try:
         process.become([*docker, *arguments], environment)
     except OSError as error:
-        process.complain(f"cannot execute {os.fsdecode(docker[0])}: {error.strerror}")
+        process.complain(f"cannot execute {process.to_text(docker[0])}: {error.strerror}")
     return 127
 
 

@@ -1,6 +1,5 @@
 """PostCmd: has the final totals read, and keeps the starter waiting until they are on their way."""
 
-import os
 import sys
 
 from . import client, process
@@ -16,5 +15,5 @@ def main() -> int:
         # The counters outlive the job: the daemon reads them for the ledger when it is back.
         process.complain(str(error))
     if sys.argv[1:]:  # the job's own PostCmd
-        process.become([os.fsencode(word) for word in sys.argv[1:]], process.original_environment())
+        process.become([process.to_bytes(word) for word in sys.argv[1:]], process.original_environment())
     return 0

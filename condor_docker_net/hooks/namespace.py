@@ -1,8 +1,10 @@
 """Making and entering a run's namespaces without privilege."""
 
-import ctypes
-import os
+import _ctypes
+import posix
+import sys
 
+from . import process
 from .protocol import IF_POSSIBLE, READ_ONLY
 
 CLONE_NEWNS = 0x00020000
@@ -14,29 +16,48 @@ AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = -100, 0x100, 0x1000
 OPEN_TREE_CLONE = MOUNT_ATTR_RDONLY = 1
 MOVE_MOUNT_F_EMPTY_PATH, MOVE_MOUNT_T_SYMLINKS = 0x4, 0x10
 
-_libc = ctypes.CDLL(None, use_errno=True)
+
+# `ctypes` would cost each job half as much again as Python's start. This is all of it that we need.
+class _Long(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "l"
 
 
-def check(result: int, operation: str) -> None:
+class _Int(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "i"
+
+
+class _Function(_ctypes.CFuncPtr):
+    _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
+    _restype_ = _Int
+
+
+_LIBC = _ctypes.dlopen(None)  # type: ignore[arg-type]
+
+
+def libc(name: str, *arguments: object, doing: str = "") -> int:
+    """Call a function of the C library, and raise its error."""
+    function = _Function(_ctypes.dlsym(_LIBC, name))
+    result: int = function(*(_Long(value) if isinstance(value, int) else value for value in arguments))
     if result < 0:
-        number = ctypes.get_errno()
-        raise OSError(number, f"{operation}: {os.strerror(number)}")
+        number = _ctypes.get_errno()
+        raise OSError(number, f"{doing or name}: {posix.strerror(number)}")
+    return result
 
 
 def setns(descriptor: int, kind: int) -> None:
-    check(_libc.setns(descriptor, kind), "setns")
+    libc("setns", descriptor, kind)
 
 
 def unshare(kinds: int) -> None:
-    check(_libc.unshare(kinds), "unshare")
+    libc("unshare", kinds)
 
 
 def bind_mount(source: bytes, target: bytes) -> None:
-    check(_libc.mount(source, target, None, ctypes.c_ulong(MS_BIND), None), "mount")
+    libc("mount", source, target, None, MS_BIND, None)
 
 
 def unmount(target: bytes, flags: int) -> None:
-    check(_libc.umount2(target, flags), "umount")
+    libc("umount2", target, flags)
 
 
 def create() -> None:
@@ -44,7 +65,7 @@ def create() -> None:
 
     Nobody may ever write a wider map on the caller's behalf: it would make them root over those ids.
     """
-    uid, gid = os.getuid(), os.getgid()
+    uid, gid = posix.getuid(), posix.getgid()
     unshare(CLONE_NEWUSER | CLONE_NEWNET)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
         with open(f"/proc/self/{name}", "wb", buffering=0) as file:
@@ -61,7 +82,7 @@ def join(descriptors: list[int], mounts: list[list[bytes]]) -> None:
         return
     unshare(CLONE_NEWNS)
     if not user:  # else all mounts are slaves already: the host's arrive, and ours stay here
-        check(_libc.mount(None, b"/", None, ctypes.c_ulong(MS_REC | MS_SLAVE), None), "mount")
+        libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
     for kind, source, target in mounts:
         try:
             _attach(source, target, read_only=kind == READ_ONLY.encode())
@@ -72,12 +93,12 @@ def join(descriptors: list[int], mounts: list[list[bytes]]) -> None:
 
 def _attach(source: bytes, target: bytes, *, read_only: bool) -> None:
     """A bind mount that is read-only from its first moment, and whose source may be a symbolic link."""
-    operation = f"mount {os.fsdecode(source)}"
-    flags = OPEN_TREE_CLONE | AT_RECURSIVE | AT_SYMLINK_NOFOLLOW | os.O_CLOEXEC
-    check(tree := _libc.syscall(SYS_OPEN_TREE, AT_FDCWD, source, flags), operation)
+    operation = f"mount {process.to_text(source)}"
+    flags = OPEN_TREE_CLONE | AT_RECURSIVE | AT_SYMLINK_NOFOLLOW | posix.O_CLOEXEC
+    tree = libc("syscall", SYS_OPEN_TREE, AT_FDCWD, source, flags, doing=operation)
     if read_only:
-        change = (ctypes.c_uint64 * 4)(MOUNT_ATTR_RDONLY)
-        size = ctypes.c_size_t(ctypes.sizeof(change))
-        check(_libc.syscall(SYS_MOUNT_SETATTR, tree, b"", AT_EMPTY_PATH | AT_RECURSIVE, change, size), operation)
+        change = MOUNT_ATTR_RDONLY.to_bytes(8, sys.byteorder) + bytes(24)  # struct mount_attr
+        flags = AT_EMPTY_PATH | AT_RECURSIVE
+        libc("syscall", SYS_MOUNT_SETATTR, tree, b"", flags, change, len(change), doing=operation)
     flags = MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS
-    check(_libc.syscall(SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, target, flags), operation)
+    libc("syscall", SYS_MOVE_MOUNT, tree, b"", AT_FDCWD, target, flags, doing=operation)

@@ -3,7 +3,7 @@
 Any exit status but 0 holds the job, so our own failures leave through HookStatusCode instead.
 """
 
-import os
+import posix
 import sys
 
 from . import ad, client, process, protocol
@@ -43,7 +43,7 @@ def _run_site_hook(site: Site, job_ad: bytes) -> tuple[int, bytes]:
     done = subprocess.run(argv, input=job_ad, stdout=subprocess.PIPE, env=process.original_environment())
     output = done.stdout + b"\n"
     if done.returncode < 0:  # the starter requeues a job whose hook was killed
-        return _HOLD, _verdict(_BACK_TO_IDLE, f"{os.fsdecode(argv[0])} got signal {-done.returncode}")
+        return _HOLD, _verdict(_BACK_TO_IDLE, f"{process.to_text(argv[0])} got signal {-done.returncode}")
     code = ad.raw_value(output, b"HookStatusCode") or b""
     return (min(int(code), _HOLD) if code.isdigit() else done.returncode), output
 
@@ -51,8 +51,8 @@ def _run_site_hook(site: Site, job_ad: bytes) -> tuple[int, bytes]:
 def _register(site: Site, job_ad: bytes) -> bytes:
     if ad.passes_through(job_ad):
         return b""
-    slot_ad = ad.read(os.environb.get(b"_CONDOR_MACHINE_AD"))
-    chirp_config = ad.read(os.environb.get(b"_CONDOR_CHIRP_CONFIG"))
+    slot_ad = ad.read(posix.environ.get(b"_CONDOR_MACHINE_AD"))
+    chirp_config = ad.read(posix.environ.get(b"_CONDOR_CHIRP_CONFIG"))
     if len(job_ad) + len(slot_ad) > protocol.MAX_REQUEST_BYTES - 4096:
         return _verdict(_HOLD, f"the job ad is larger than {protocol.MAX_REQUEST_BYTES >> 20} MiB")
     try:

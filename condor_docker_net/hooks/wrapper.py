@@ -3,7 +3,7 @@
 HTCondor takes our exit for the job's, so on our own failures we never just exit.
 """
 
-import os
+import posix
 import sys
 import time
 
@@ -14,10 +14,10 @@ _PATIENCE_SECONDS = 3
 
 
 def main() -> int:
-    argv = [os.fsencode(word) for word in sys.argv[1:]]
+    argv = [process.to_bytes(word) for word in sys.argv[1:]]
     environment = process.original_environment()
     # A failed condor_ssh_to_job session may exit; it must not take the job with it.
-    is_session = os.path.basename(argv[0]) == b"sshd" and bool(environment.get(b"_CONDOR_JOB_PIDS"))
+    is_session = argv[0].rpartition(b"/")[2] == b"sshd" and bool(environment.get(b"_CONDOR_JOB_PIDS"))
     try:
         site = Site()
         argv = _as_the_site_would(site, argv, environment)
@@ -54,7 +54,7 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
     role = b"job"
     if is_session:
         # Where this socket is, the starter itself makes the session's shell, in the job's container.
-        handed_over = os.path.exists(environment.get(b"_CONDOR_SCRATCH_DIR", b"") + b"/.docker_sock")
+        handed_over = posix.access(environment.get(b"_CONDOR_SCRATCH_DIR", b"") + b"/.docker_sock", posix.F_OK)
         role = b"container-session" if handed_over else b"session"
     failure = ""
     while True:
@@ -83,38 +83,40 @@ def _offer_namespace() -> str:
     """Returns what went wrong. A child makes the namespace, so that we are then still on the node's network."""
     from . import namespace
 
-    reader, writer = os.pipe()
-    child = os.fork()
+    reader, writer = posix.pipe()
+    child = posix.fork()
     if not child:
         try:
             namespace.create()
             reply = client.ask(b"offer", patience=_PATIENCE_SECONDS)
             if reply.word != protocol.OK:
-                os.write(writer, reply.text.encode())
+                posix.write(writer, reply.text.encode())
         except client.Unreachable:
             pass  # the parent asks again
         except Exception as error:
-            os.write(writer, f"cannot make a namespace: {error}".encode())
+            posix.write(writer, f"cannot make a namespace: {error}".encode())
         finally:
-            os._exit(0)
-    os.close(writer)
+            posix._exit(0)
+    posix.close(writer)
     with open(reader, "rb") as file:
         failure = file.read()
-    os.waitpid(child, 0)
+    posix.waitpid(child, 0)
     return failure.decode()
 
 
 def _report(reason: str, is_session: bool) -> tuple[bytes, str]:
     if is_session:
         return protocol.REFUSED, reason
-    while (word := client.ask(b"failed", os.fsencode(reason[:500]), patience=float("inf")).word) == protocol.REFUSED:
+    while (
+        word := client.ask(b"failed", process.to_bytes(reason[:500]), patience=float("inf")).word
+    ) == protocol.REFUSED:
         time.sleep(_PATIENCE_SECONDS)
     return word, reason
 
 
 def cannot_execute(program: bytes, number: int) -> int:
     """Without a wrapper HTCondor holds such a job. The daemon asks the access point to."""
-    process.complain(f"cannot execute {os.fsdecode(program)}: {os.strerror(number)}")
+    process.complain(f"cannot execute {process.to_text(program)}: {posix.strerror(number)}")
     try:  # noqa: SIM105
         client.ask(b"exec-failed", program, str(number).encode(), patience=_PATIENCE_SECONDS)
     except client.Unreachable:

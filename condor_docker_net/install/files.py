@@ -67,7 +67,7 @@ def hooks(host: Host) -> list[File]:
     for name, module, argument in entries:
         script = (
             f"#!{host.python} -IS\nimport sys\nsys.path.append({str(paths.LIBEXEC)!r})\n"
-            f"from hooks.{module} import main\nsys.exit(main({argument}))\n"
+            f"from hooks.{module} import main\nfrom hooks.process import leave\nleave(main({argument}))\n"
         )
         files.append(File(paths.LIBEXEC / name, script, 0o755, is_code=True))
     environment = f"PATH={host.htcondor_bin}:/usr/sbin:/usr/bin:/sbin:/bin\n"
