@@ -108,7 +108,7 @@ class Pool:
         deadline = time.monotonic() + (seconds or self.patience)
         while not (result := probe()):
             assert time.monotonic() < deadline, f"gave up waiting for {what}"
-            time.sleep(1 if self.is_vm else 0.1)
+            time.sleep(2 if self.is_vm else 0.1)
         return result
 
     @contextlib.contextmanager
@@ -140,6 +140,8 @@ class Pool:
 
     def submit(self, script, universe="vanilla", user="alice", count=1, **commands):
         """`my_Name` stands for `+Name`. With a count, returns that many jobs."""
+        if self.is_vm:  # where starting a program five times a second takes a whole core
+            script = script.replace("sleep 0.2", "sleep 2")
         folder = f"/home/{user}/job{next(self._numbers)}"
         description = {
             "universe": universe,
@@ -249,6 +251,15 @@ class Pool:
             self.wait("the daemon to stop", lambda: not self.daemon_pid())
             yield
         self.wait_healthy()
+
+    def power_cycle(self):
+        boot = self.sh("sync; cat /proc/sys/kernel/random/boot_id")
+        self.attempt("setsid sh -c 'sleep 1; echo b >/proc/sysrq-trigger' </dev/null >/dev/null 2>&1 &")
+        self.disconnect()
+        probe = ["exec", "--", "cat", "/proc/sys/kernel/random/boot_id"]
+        self.wait("the reboot", lambda: sandbox(*probe, capture_output=True, text=True).stdout not in ("", boot))
+        self.up()
+        self.start_far_server()
 
     def empty(self):
         """Remove all jobs, and wait until the daemon has forgotten them."""
