@@ -48,8 +48,9 @@ class Format:
         """One consistent view, for which permission to read the file is enough."""
         try:
             path.stat()
-            if not os.access(path, os.R_OK):
-                raise PermissionError("Permission denied")
+        except OSError as error:
+            raise Error(f"cannot read the {self.title} {path}: {error.strerror}") from None
+        try:
             # A copy has no log beside it, and SQLite refuses to read it where it cannot make one.
             is_copy = not Path(f"{path}-wal").exists() and not os.access(path.parent, os.W_OK)
             with closing(_connect_read_only(path, "&immutable=1" * is_copy)) as database:
@@ -57,10 +58,8 @@ class Format:
                 if self._check(database, path) < len(self.migrations):
                     raise Error(f"the {self.title} {path} is not ready: it is empty, or awaits an upgrade")
                 yield database
-        except BrokenPipeError:
-            raise
-        except (sqlite3.Error, OSError) as error:
-            raise Error(f"cannot read the {self.title} {path}: {getattr(error, 'strerror', None) or error}") from None
+        except sqlite3.Error as error:
+            raise Error(f"cannot read the {self.title} {path}: {error}") from None
 
     def migrate(self, database: sqlite3.Connection) -> None:
         (version,) = database.execute("PRAGMA user_version").fetchone()

@@ -39,7 +39,7 @@ class Selection:
     host: str | None = None
     begin: float | None = None
     end: float | None = None
-    run: int | None = None
+    run: float | None = None
     now: float | None = None  # given for a ledger that is being fed
 
 
@@ -54,7 +54,7 @@ class Query:
         if selection.job:
             yield self._job(selection.job)
         if selection.run is not None:
-            yield "DockerNetRun = ?", [float(selection.run)]
+            yield "DockerNetRun = ?", [selection.run]
         if selection.owner:
             yield "Owner = ? OR Owner GLOB ?", [selection.owner, _glob(selection.owner)]
         if selection.group:  # HTCondor ignores the case of groups, and a group holds its subgroups

@@ -1,7 +1,6 @@
 """Options that several commands share, and the reading of their values."""
 
 import argparse
-import math
 import re
 import sys
 import time
@@ -10,6 +9,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from . import dates, table
 
 _DAY = 86400
+_MAX_NUMBER = 10**7
 
 
 def complain(options: argparse.Namespace, message: str) -> None:
@@ -25,11 +25,11 @@ def time_option(text: str) -> dates.Span:
 
 def positive(text: str) -> float:
     try:
-        if 0 < (number := float(text)) < math.inf:
+        if 0 < (number := float(text)) <= _MAX_NUMBER:
             return number
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to {_MAX_NUMBER:,}")
 
 
 def add_period(parser: argparse.ArgumentParser) -> None:

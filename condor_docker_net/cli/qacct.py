@@ -14,7 +14,7 @@ from ..accounting.queries import Query, Selection
 from ..condor import lookup
 from ..errors import Error
 from . import dates, runs, table
-from .options import add_period, period
+from .options import add_period, period, positive
 
 _PROGRAM = "condor_qacct"
 _GROUPINGS = {"Machine": "host", "AcctGroup": "group", "Owner": "owner"}
@@ -44,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
     output.add_argument("--json", action="store_true", help="print a list with an object for each run or sum")
     output.add_argument("--csv", action="store_true", help="print the same for a spreadsheet")
     output.add_argument("--plot", type=Path, metavar="FILE", help="draw a run over time, as .png, .svg or .pdf")
-    top.add_argument("--run", type=int, metavar="N", help="with -j, only the run with this number")
+    top.add_argument("--run", type=positive, metavar="N", help="with -j, only the run with this number")
     return top
 
 
@@ -70,9 +70,12 @@ def main() -> int:
         with sources.opened(path, queries.cluster_of(options.job), warn) as database:
             (_sum if options.job is None else _show)(Query(database, selection), options)
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # else the last flush complains
-    except (Error, OSError) as error:
+        if not isinstance(error, BrokenPipeError):
+            warn(f"cannot {f'read {error.filename}' if error.filename else 'write the output'}: {error.strerror}")
+            return 1
+    except Error as error:
         warn(str(error))
         return 1
     except KeyboardInterrupt:

@@ -91,6 +91,11 @@ def test_each_run_of_an_evicted_job_shows_once(pool, jobs):
     assert pool.sh(f"condor_qacct -j {jobs.evicted.id}", user="alice").count("=" * 62 + "\n") == 2
 
 
+def test_htcondors_own_epoch_history_gives_the_same_runs_and_so_adds_nothing(pool, jobs):
+    pool.sh("condor_docker_net ingest $(condor_config_val JOB_EPOCH_HISTORY)*; condor_docker_net ingest")
+    assert qacct(pool, f"-j {jobs.evicted.id}") == jobs.evicted.runs
+
+
 def test_the_nodes_record_fills_what_the_ad_lacks(pool, jobs):
     (run,) = jobs.held.runs
     assert jobs.held.history.get("DockerNetState") != "final"

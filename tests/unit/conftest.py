@@ -1,6 +1,8 @@
 import os
 import signal
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,9 @@ class Crashes:
     """Iterating gives step 1, 2, ...; `during` kills its work just before that many changes to files."""
 
     _CHANGES = frozenset({"rename", "replace", "unlink", "fsync", "mkdir", "chown", "fchmod", "close"})
+
+    def __init__(self, folder):
+        self.folder = folder
 
     def __iter__(self):
         self._step, self._survived = 0, False
@@ -37,4 +42,6 @@ class Crashes:
 
 @pytest.fixture
 def crashes():
-    return Crashes()
+    """Its folder is in memory, where fsync is quick. A kill, unlike a power cut, cannot tell the difference."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Crashes(Path(folder))

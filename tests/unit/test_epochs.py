@@ -14,7 +14,7 @@ from condor_docker_net.accounting import reports
 from condor_docker_net.accounting.accounts import Accounts
 from condor_docker_net.condor import epochs
 from condor_docker_net.errors import Error
-from condor_docker_net.ingest import folders, spool
+from condor_docker_net.ingest import folders, service, spool
 
 FORMATS = Path(__file__).with_name("formats")
 PLAIN, EVICTED, HELD, NEVER_STARTED = ((FORMATS / f"epochs-25/job.runs.{n}.0.ads").read_bytes() for n in (1, 2, 6, 7))
@@ -133,9 +133,10 @@ def test_nothing_is_deleted_while_the_ledger_cannot_be_written(folder, ledger):
     assert sorted(os.listdir(folder)) == sorted(os.listdir(FORMATS / "epochs-25"))
 
 
-def test_a_crash_at_any_step_loses_and_doubles_nothing(folder, tmp_path, crashes):
+def test_a_crash_at_any_step_loses_and_doubles_nothing(folder, crashes):
     for step in crashes:
-        copy, ledger = shutil.copytree(folder, tmp_path / f"epochs{step}"), Accounts(tmp_path / f"ledger{step}")
+        copy = shutil.copytree(folder, crashes.folder / f"epochs{step}")
+        ledger = Accounts(crashes.folder / f"ledger{step}")
         crashes.during(lambda copy=copy, ledger=ledger: empty(copy, ledger))
         empty(copy, ledger)
         assert rows(ledger) == [(1, 1), (2, 1), (6, 1), (7, 2)] and os.listdir(copy) == []
@@ -149,3 +150,13 @@ def test_the_sites_own_folder_is_read_and_left_as_it_is(folder, ledger):
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
     (folder / "job.runs.2.0.ads").write_bytes(EVICTED + with_lines(EVICTED, "NumShadowStarts = 2"))
     assert folders.read_epochs(folder, ledger, 0).records == 1
+
+
+def test_earlier_runs_come_from_a_history_of_many_jobs_and_go_with_retention(tmp_path, ledger, monkeypatch):
+    ledger.add([])
+    (tmp_path / "history").write_bytes(HELD + PLAIN + EVICTED)
+    plan = service.Plan(ledger.path, tmp_path, None, False, tmp_path, retention=86400)
+    assert [outcome.records for outcome in service.backfill(plan, [tmp_path / "history"] * 2)] == [3, 0]
+    monkeypatch.setattr("time.time", lambda: 1798184220 + 86400)
+    service.Ingest(plan).prune()
+    assert rows(ledger) == [(1, 1), (2, 1)]

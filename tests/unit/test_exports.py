@@ -78,10 +78,10 @@ def test_only_new_records_are_written_and_small_files_become_one(node, shared, a
         assert Query(database, Selection()).series(read(shared)[0]) == [("slot1@ep", POINTS)]
 
 
-def test_a_crash_at_any_step_of_an_export_loses_and_doubles_nothing(node, shared, crashes):
+def test_a_crash_at_any_step_of_an_export_loses_and_doubles_nothing(shared, crashes):
     for step in crashes:
-        (place := shared / str(step)).mkdir()
-        ledger = Ledger(node.path.with_name(f"node{step}"))
+        (place := crashes.folder / str(step)).mkdir()
+        ledger = Ledger(crashes.folder / f"node{step}")
         ledger.write(map(record, (1, 2)), now=0)
         exports.export(ledger, place)
         ledger.write(map(record, range(3, 7)), now=0)

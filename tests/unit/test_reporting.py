@@ -80,6 +80,7 @@ def ask(tmp_path, monkeypatch, capsys):
         ("-j fit*", [2, 4]),
         ("-j fit[1]", [2, 4]),
         ("-j -o bob", [3]),
+        ("-j --run 2", []),
         ("-j -g PHYSICS", [1, 2]),
         ("-j -g physics.cms", [2]),
         ("-j -h n1", [1]),
