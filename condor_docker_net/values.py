@@ -1,6 +1,5 @@
 """The plain values that the rooms hand to each other."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -21,16 +20,13 @@ class Usage:
     memory_peak_anon: int | None = None
 
     def __add__(self, other: "Usage") -> "Usage":
-        return self._combine(other, sum)
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Usage(*[b if a is None else a if b is None else a + b for a, b in pairs])
 
     def __or__(self, other: "Usage") -> "Usage":
         """The larger of each figure: how a new reading joins the old, so that totals never fall."""
-        return self._combine(other, max)
-
-    def _combine(self, other: "Usage", operation: Callable[[list[int]], int]) -> "Usage":
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
-        measured = ([value for value in pair if value is not None] for pair in pairs)
-        return Usage(*(operation(values) if values else None for values in measured))
+        return Usage(*[b if a is None or (b is not None and b > a) else a for a, b in pairs])
 
 
 NO_TRAFFIC = Usage(network_in=0, network_out=0, packets_in=0, packets_out=0)

@@ -118,8 +118,8 @@ class Parent:
         return int(text) if text else None
 
     def memory(self) -> Memory | None:
-        values = stats.parse_keyed(read_small(self._file("memory", "memory.stat")) or "")
         keys = ("anon", "shmem", "file") if self.layout.is_v2 else ("total_rss", "total_shmem", "total_cache")
+        values = stats.parse_keyed(read_small(self._file("memory", "memory.stat")) or "", keys)
         if not values.keys() >= set(keys):
             return None
         anon, shared, cache = (values[key] for key in keys)

@@ -36,7 +36,7 @@ def parse_blkio(service_bytes: str, serviced: str) -> dict[str, Usage]:
     return {device: Usage(**values) for device, values in figures.items()}
 
 
-def parse_keyed(text: str) -> dict[str, int]:
-    """memory.stat, and other files of "key value" lines."""
-    lines = map(str.split, text.splitlines())
+def parse_keyed(text: str, beginnings: tuple[str, ...] = ("",)) -> dict[str, int]:
+    """memory.stat, and other files of "key value" lines; only those that begin like one of `beginnings`."""
+    lines = [line.split() for line in text.splitlines() if line.startswith(beginnings)]
     return {words[0]: int(words[1]) for words in lines if len(words) == 2 and _is_count(words[1])}

@@ -2,8 +2,10 @@
 
 import asyncio
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from ipaddress import ip_address
 
 from ..errors import Error
@@ -29,6 +31,7 @@ def parse_config(text: bytes) -> Endpoint:
     raise Error("its chirp configuration is malformed")
 
 
+@lru_cache(maxsize=256, typed=True)  # most lines are the same for every job and every sample
 def update_line(name: str, value: Value) -> bytes:
     word = ads.expression(value).replace("\\", "\\\\").replace(" ", "\\ ")
     return f"set_job_attr_delayed {name} {word}\n".encode()
@@ -40,13 +43,20 @@ async def send(endpoint: Endpoint, values: Mapping[str, Value]) -> list[str]:
     There is no timeout, on purpose. A busy starter reads late, and a sample that we had given up on could
     then overwrite the final totals. The wait ends when the starter does.
     """
-    reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
-    try:
-        writer.write(f"cookie {endpoint.cookie}\n".encode())
-        writer.write(b"".join(update_line(name, value) for name, value in values.items()))
-        answers = [await reader.readline() for _ in range(1 + len(values))]
-    finally:
-        writer.close()
-    if answers[0].strip() != b"0" or not answers[-1]:
+    loop = asyncio.get_running_loop()
+    lines = [f"cookie {endpoint.cookie}\n".encode(), *(update_line(name, value) for name, value in values.items())]
+    with socket.socket(socket.AF_INET6 if ":" in endpoint.host else socket.AF_INET) as connection:
+        connection.setblocking(False)
+        await loop.sock_connect(connection, (endpoint.host, endpoint.port))
+        await loop.sock_sendall(connection, b"".join(lines))
+        received = b""
+        while missing := max(len(lines) - received.count(b"\n"), 0):
+            # The starter answers line by line, with a digit or more. Wake us only when all could be there.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 2 * missing - 1)
+            if not (chunk := await loop.sock_recv(connection, 4096)):
+                break
+            received += chunk
+    answers = received.split(b"\n")[:-1]
+    if len(answers) != len(lines) or answers[0].strip() != b"0":
         raise ConnectionError("the starter ended the chirp session")
     return [name for name, answer in zip(values, answers[1:], strict=True) if answer.strip() != b"0"]

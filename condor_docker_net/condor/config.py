@@ -6,6 +6,7 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 
 from ..errors import Error
 from ..hooks.protocol import HOOK_KEYWORD
@@ -31,6 +32,12 @@ class Config:
 
     def is_true(self, name: str) -> bool:
         return self.site.get(name, "").lower() in ("true", "t", "1")
+
+    @cached_property
+    def starter_interval(self) -> int:
+        """Seconds between a starter's updates; 0 if an expression says."""
+        text = self.site.get("STARTER_UPDATE_INTERVAL", "300")
+        return int(text) if text.isdecimal() else 0
 
     def offered(self, resource: str) -> list[str]:
         """The ids of a machine resource."""

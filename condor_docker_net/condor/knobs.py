@@ -95,7 +95,7 @@ class Settings:
         spelling.one_of("idle", "run"),
         "a job that cannot be counted goes back to idle, or is run with the gap named",
     )
-    update_interval: float = _knob("15 s", spelling.duration, "time between live updates of a job's totals")
+    update_interval: float = _knob("15 s", spelling.duration, "time between samples of a job's totals")
     ledger: Path = _knob(str(places.NODE_LEDGER), spelling.absolute_path, "the node's ledger, on a local disk")
     ap_ledger: Path = _knob(
         str(places.AP_LEDGER),

@@ -21,6 +21,7 @@ def read_memory(node: Node, run: Run) -> None:
     if parts := [memory for cgroup in cgroups if (memory := cgroup.memory())]:
         anon, cache = sum(part.anon for part in parts), sum(part.page_cache for part in parts)
         run.usage |= Usage(memory_peak_anon=anon or None, memory_peak=anon + cache if parts[1:] else None)
+        run.memory_now = anon
         run.page_cache_peak = max(run.page_cache_peak, cache)
 
 

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,6 +23,7 @@ from .duties import Duties
 from .run import Run
 
 log = logging.getLogger(__name__)
+_path = lru_cache(maxsize=4096)(PurePosixPath)  # making one, and its text, is dearer than reading a cgroup's file
 
 
 class Findings:
@@ -108,7 +110,7 @@ class Node:
         return found[0]
 
     def parent(self, run: Run) -> Parent:
-        return Parent(self.layout, PurePosixPath(run.cgroup))
+        return Parent(self.layout, _path(run.cgroup))
 
     def adopted(self, run: Run) -> Parent:
         return Parent(self.layout, PurePosixPath(run.cgroup, naming.ADOPTED))

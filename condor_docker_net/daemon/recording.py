@@ -26,11 +26,10 @@ def start(node: Node) -> None:
         node.spawn(work(node))
 
 
-def add_point(node: Node, run: Run) -> None:
+def add_point(run: Run) -> None:
     """Call this just after the counters have been read."""
     if run.connected:
-        memory = node.parent(run).memory()
-        run.series = series.extended(run.series, time.time() - run.started, run.usage, memory.anon if memory else 0)
+        run.series = series.extended(run.series, time.time() - run.started, run.usage, run.memory_now)
 
 
 def _with_series(run: Run) -> Record:

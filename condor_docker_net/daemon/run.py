@@ -107,6 +107,7 @@ class Run:
         self.sampler: asyncio.Task[None] | None = None
         self.lease_keeper: asyncio.Task[None] | None = None
         self.slot_ad: tuple[float | None, str] | None = None  # with the time of its sample
+        self.memory_now = 0
         self.strays: set[int] = set()
 
     def __str__(self) -> str:
