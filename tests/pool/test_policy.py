@@ -88,8 +88,8 @@ def test_classes_add_up_and_egress_rules_hold_through_a_flush(pool, more_hosts):
     rules = "DOCKER_NET_EGRESS = deny 192.0.2.2 udp; allow site tcp 5001; allow 203.0.113.0/24 port 5000-5002; deny any"
     moves = get(3 * MB) + get(5 * MB, "192.0.2.3") + put(2 * MB, "192.0.2.3") + put(4 * MB, "203.0.113.9")
     denied = "if echo who | busybox nc -w 30 192.0.2.1 9618; then exit 1; fi\n"  # the collector listens there
-    before = pool.inventory()
     with pool.configured(CLASSES + rules):
+        before = pool.inventory()
         jobs = [pool.submit(denied + moves, universe) for universe in UNIVERSES]
         flushed = pool.submit(denied + moves + PAUSE + denied + moves)
         ads = [job.succeeded() for job in jobs]
