@@ -51,15 +51,15 @@ class Parent:
         for key in self.layout.mounts.keys() & {"memory", "blkio", *controllers}:
             self.directory(key).mkdir(parents=True, exist_ok=True)
         # v1 counts nothing on a disk until some cgroup has had a rule for it; "no limit" is enough.
-        for number, sequence in devices.disks().items() - _counting_disks.items():
+        for number, sequence in devices.disks().items() - _counting_disks.copy().items():
             try_write(self._file("blkio", "blkio.throttle.read_bps_device"), f"{number} 0")
             _counting_disks[number] = sequence
 
     def adopt(self, pid: int, starter: int, *, sockets: bool) -> None:
         """See to it that a job's process is below us. Where HTCondor makes job cgroups it already is."""
         keys = {self.layout.key("memory"), self.layout.key("blkio"), *([UNIFIED] if sockets else [])}
-        self.make(*keys)
         now, starters = cgroups_of(pid), cgroups_of(starter)
+        self.make(*keys)
         for key in keys & self.layout.mounts.keys():
             if now[key].is_relative_to(self.path):
                 self._copy_protection(now[key])

@@ -241,7 +241,7 @@ async def _drain(run: Run) -> None:
     """A job may exit with data still in its sockets. On the node's own network that would be delivered."""
     began = progressed = time.monotonic()
     least = None
-    while unsent := namespaces.unsent_bytes(run.namespace):
+    while unsent := namespaces.unsent_bytes(run.namespace, run.relays.loopback_listeners):
         now = time.monotonic()
         if least is None or unsent < least:
             least, progressed = unsent, now

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from ..errors import Error
-from ..network import namespaces
+from ..network import listeners, namespaces
 
 SO_PEERGROUPS = 59
 PF_KTHREAD = 0x200000
@@ -106,11 +106,12 @@ def has_ended(pidfd: int) -> bool:
 
 
 def listens_on(pid: int, host: str, port: int) -> bool:
-    try:
-        sockets = psutil.Process(pid).net_connections("tcp6" if ":" in host else "tcp4")
-    except psutil.Error:
-        return False
-    return any(entry.status == psutil.CONN_LISTEN and entry.laddr == (host, port) for entry in sockets)
+    wanted = {f"socket:[{inode}]" for inode in listeners.inodes(host, port)} if port < 1 << 16 else set()
+    for descriptor in os.listdir(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/fd/{descriptor}") in wanted:
+                return True
+    return False
 
 
 class Held:

@@ -192,7 +192,8 @@ async def _join(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     run = _run_of_hook(node, peer)
     if not run.privileged or not run.namespace_ready or run.ended is not None:
         raise Error(f"{run} has no namespace for the helper")
-    return vanilla.hand_over(node, run, peer)
+    async with run.lock:
+        return await vanilla.hand_over(node, run, peer)
 
 
 async def _failed(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:

@@ -105,6 +105,7 @@ class Run:
         self.relays = Relays()
         self.starter_pidfd: int | None = None
         self.sampler: asyncio.Task[None] | None = None
+        self.placing: asyncio.Task[int | None] | None = None
         self.lease_keeper: asyncio.Task[None] | None = None
         self.slot_ad: tuple[float | None, str] | None = None  # with the time of its sample
         self.memory_now = 0

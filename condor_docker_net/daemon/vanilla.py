@@ -25,12 +25,14 @@ log = logging.getLogger(__name__)
 async def enter(node: Node, run: Run, peer: Peer) -> Reply:
     """The first wrapper, a restart from a checkpoint and an ssh session all come this way."""
     if not run.has_namespace:
-        node.parent(run).adopt(peer.pid, run.starter, sockets=True)
+        await asyncio.to_thread(node.parent(run).adopt, peer.pid, run.starter, sockets=True)
         wiring.count_at_sockets(node, run)
         await _launch(node, run)
         _let_in(node, run)
         return Reply(protocol.OK, surroundings(node, run))
     if not run.namespace_ready:
+        # Moving a process takes the kernel some 20 ms of waiting, in which we can connect the job.
+        run.placing = asyncio.create_task(_place_early(node, run, peer))
         if not run.privileged:
             return Reply(protocol.CREATE)
         await _plug_in(node, run, None)
@@ -39,7 +41,15 @@ async def enter(node: Node, run: Run, peer: Peer) -> Reply:
         await _launch(node, run)
     if run.privileged:
         return Reply(protocol.HELPER, surroundings(node, run))
-    return hand_over(node, run, peer)
+    return await hand_over(node, run, peer)
+
+
+async def _place_early(node: Node, run: Run, peer: Peer) -> int | None:
+    """Returns the pid if it is in the run's cgroups now. If not, `hand_over` tries again, and reports it."""
+    with contextlib.suppress(Error, OSError):
+        await asyncio.to_thread(node.parent(run).adopt, peer.pid, run.starter, sockets=False)
+        return peer.pid
+    return None
 
 
 async def _launch(node: Node, run: Run) -> None:
@@ -96,7 +106,7 @@ def _addresses(node: Node, run: Run) -> dict[str, str]:
     return {f"DOCKER_NET_{name}": str(value) for name, value in values.items() if value}
 
 
-def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
+async def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
     """Give the caller what it needs to enter; when it hangs up, see whether it did."""
 
     def verify() -> None:
@@ -104,7 +114,9 @@ def hand_over(node: Node, run: Run, peer: Peer) -> Reply:
             if run.ended is None and namespaces.is_ours(peer.pid):
                 life.give_up(node, run, "the job did not enter its namespace")
 
-    node.parent(run).adopt(peer.pid, run.starter, sockets=False)
+    if not run.placing or await run.placing != peer.pid:
+        await asyncio.to_thread(node.parent(run).adopt, peer.pid, run.starter, sockets=False)
+    run.placing = None
     _let_in(node, run)
     return Reply(protocol.OK, surroundings(node, run), descriptors(run, user=not run.privileged), verify)
 

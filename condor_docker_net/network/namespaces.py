@@ -4,11 +4,13 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..hooks import namespace
 from ..hooks.namespace import CLONE_NEWNET
+from ..system import read_small
 
 NS_GET_USERNS = 0xB701
 MNT_DETACH = 2
@@ -88,9 +90,13 @@ def owner(descriptor: int) -> int:
     return fcntl.ioctl(descriptor, NS_GET_USERNS)
 
 
-def unsent_bytes(path: Path) -> int:
-    """What TCP sockets in the namespace, closed ones too, have yet to deliver."""
+def unsent_bytes(path: Path, listeners: int) -> int:
+    """What TCP sockets in the namespace, closed ones too, have yet to deliver. `listeners` of them are ours."""
     with inside(path):
+        # Reading the tables takes milliseconds even if they are empty.
+        counts = "".join(read_small(f"/proc/thread-self/net/{name}") or "" for name in ("sockstat", "sockstat6"))
+        if sum(map(int, re.findall(r"TCP6?: inuse (\d+)", counts))) <= listeners:
+            return 0
         tables = [Path("/proc/thread-self/net", name) for name in ("tcp", "tcp6")]
         rows = [row.split() for table in tables if table.exists() for row in table.read_text().splitlines()[1:]]
     queued = (int(row[4].partition(":")[0], 16) for row in rows if row[3] != _TCP_LISTEN)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Coroutine
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,7 @@ class Relays:
 
     def __init__(self) -> None:
         self.used_ports: set[int] = set()
+        self.loopback_listeners = 0  # for TCP; these are the ones inside the job's namespace
         self._tasks: set[asyncio.Task[None]] = set()
         self._streams = 0
         self._clients: dict[tuple[Address, Any], tuple[socket.socket, asyncio.Task[None]]] = {}
@@ -52,6 +54,7 @@ class Relays:
     def serve(self, listener: socket.socket, target: Address) -> None:
         """Pass all that arrives at `listener`, which is now ours, to `target` in the node's namespace."""
         stream = listener.type == socket.SOCK_STREAM
+        self.loopback_listeners += stream and ip_address(target[0]).is_loopback
         self._start(self._accept(listener, target) if stream else self._forward(listener, target), listener)
 
     async def close(self) -> None:
@@ -60,6 +63,7 @@ class Relays:
                 task.cancel()
             await asyncio.wait(self._tasks)
         self._clients.clear()
+        self.loopback_listeners = 0
 
     def _start(self, work: Coroutine[Any, Any, None], owned: socket.socket) -> asyncio.Task[None]:
         def done(task: asyncio.Task[None]) -> None:
