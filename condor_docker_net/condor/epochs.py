@@ -20,8 +20,8 @@ _OURS = (*(total.name for total in attributes.TOTALS), *(fact.name for fact in a
 _DETAIL = "|".join(detail.name.replace("*", r"\w+") for detail in attributes.DETAILS)
 _OTHERS = (
     *("AcctGroup", "AccountingGroup", "JobBatchName", "Cmd", "NumShadowStarts", "ShadowBday", "ResidentSetSize"),
-    *("JobCurrentStart\\w*Date", "JobCurrentReconnectAttempt", "Transfer(?:In|Out)putStats"),
-    *("ExitBySignal", "ExitCode", "ExitSignal", "VacateReason", "HoldReason", "LastVacateTime"),
+    *("JobCurrentStart\\w*Date", "JobCurrentReconnectAttempt", "Transfer(?:In|Out)putStats", "BytesRecvd", "BytesSent"),
+    *("ExitBySignal", "ExitCode", "ExitSignal", "VacateReason", "HoldReason"),
 )
 # An ad has some 150 lines, and parsing is most of ingest's work.
 _WANTED = re.compile(rf"^(?:{'|'.join((*_COPIED, *_CPU, *_OURS, *_OTHERS, _DETAIL))}) = .*".encode(), re.M | re.I)
@@ -81,16 +81,15 @@ def _run(ad: Any, ended: int) -> dict[str, object]:
         run |= {name: _value(ad, name) for name in (*_OURS, *sorted(filter(_IS_DETAIL.fullmatch, ad.keys())))}
     else:
         run["DockerNetGaps"] = _NO_TOTALS
-    # HTCondor 23 gives no reason, and keeps the time of an earlier run's eviction.
-    evicted = number("LastVacateTime") > started and number("LastVacateTime") >= ended - 1
-    reason = text("VacateReason") or text("HoldReason") or ("evicted" if evicted else None)
+    # The schedd deletes both before each run.
+    reason = text("VacateReason") or text("HoldReason") or ("evicted" if "VacateReason" in ad else None)
     if not reason or is_first or (is_counted and text("DockerNetState") == "final"):
         status = "ExitSignal" if _value(ad, "ExitBySignal") else "ExitCode"
         run[status] = _value(ad, status)
     if number("JobCurrentStartExecutingDate") >= started:
         run["ResidentSetSize"] = _value(ad, "ResidentSetSize")
-    for way in ("In", "Out"):
-        staged = _staged(ad, f"Transfer{way}putStats")
+    for way, sum_of_runs in (("In", "BytesRecvd"), ("Out", "BytesSent")):
+        staged = _staged(ad, f"Transfer{way}putStats", _value(ad, sum_of_runs), is_first)
         is_fresh = is_first or not staged or number(f"JobCurrentStartTransfer{way}putDate") >= started
         run[f"Staged{way}Bytes"] = staged if is_fresh else None
     return run | {
@@ -115,11 +114,16 @@ def _run_number(ad: Any, started: int) -> int:
     return counted if is_current and 0 < counted <= shadows else shadows - 1
 
 
-def _staged(ad: Any, name: str) -> int:
-    """Over all protocols. BytesSent and BytesRecvd are sums over all runs, and leave out URLs."""
+def _staged(ad: Any, name: str, sum_of_runs: object, is_first: bool) -> int | None:
+    """Over all protocols. `sum_of_runs` leaves out URLs, but in HTCondor 23 it is all there is for the rest."""
     try:
         statistics = ad.get(name)
         names = list(statistics) if isinstance(statistics, classad2.ClassAd) else []
     except ValueError:  # an escape that is not UTF-8
-        return 0
-    return sum(ads.literal(statistics, key, int) or 0 for key in names if key.endswith("SizeBytesLastRun"))
+        return None
+    staged = sum(ads.literal(statistics, key, int) or 0 for key in names if key.endswith("SizeBytesLastRun"))
+    if "CedarSizeBytesLastRun" in names or not sum_of_runs:
+        return staged
+    if is_first and isinstance(sum_of_runs, int | float) and 0 <= sum_of_runs < 1 << 62:
+        return staged + int(sum_of_runs)
+    return None

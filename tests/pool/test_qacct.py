@@ -86,7 +86,8 @@ def test_each_run_of_an_evicted_job_shows_once(pool, jobs):
     assert_carried(first["NetworkIn"], 2 * MB)
     assert_carried(second["NetworkIn"], 6 * MB)
     assert first["NetworkIn"] + second["NetworkIn"] == jobs.evicted.history["CumulativeNetworkIn"]
-    assert first["StagedInBytes"] + second["StagedInBytes"] == jobs.evicted.history["BytesRecvd"]
+    each = jobs.evicted.history["BytesRecvd"] / 2
+    assert (first["StagedInBytes"], second["StagedInBytes"]) == (each, None if pool.kind == "23" else each)
     assert first["VacateReason"] and second["VacateReason"]
     assert pool.sh(f"condor_qacct -j {jobs.evicted.id}", user="alice").count("=" * 62 + "\n") == 2
 
