@@ -160,3 +160,10 @@ def test_earlier_runs_come_from_a_history_of_many_jobs_and_go_with_retention(tmp
     monkeypatch.setattr("time.time", lambda: 1798184220 + 86400)
     service.Ingest(plan).prune()
     assert rows(ledger) == [(1, 1), (2, 1)]
+
+
+def test_htcondor_23_tells_the_staged_bytes_of_a_first_run_only():
+    evicted, rerun = runs_of((FORMATS / "epochs-23/job.runs.2.0.ads").read_bytes())
+    assert evicted["StagedInBytes"] == 3000256 and evicted["VacateReason"]
+    assert (rerun["DockerNetRun"], rerun["ExitCode"]) == (2, 0)
+    assert not rerun.keys() & {"StagedInBytes", "StagedOutBytes", "VacateReason", "ExitSignal"}
