@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
+from ..condor import places
 from ..values import Job, Record
-from . import places
 from .connections import Connection, Gap, Log
 from .ledger import Ledger
 

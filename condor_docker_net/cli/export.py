@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Any
 
-from ..accounting import adstash, exports, gridengine, places, sources
+from ..accounting import adstash, exports, gridengine, sources
 from ..accounting.queries import Query, Selection
-from ..condor import lookup
+from ..condor import lookup, places
 from ..errors import Error
 from . import qacct
 from .options import complain, period

@@ -9,9 +9,9 @@ import time
 from pathlib import Path
 
 from .. import __version__
-from ..accounting import places, queries, reports, sources
+from ..accounting import queries, reports, sources
 from ..accounting.queries import Query, Selection
-from ..condor import lookup
+from ..condor import lookup, places
 from ..errors import Error
 from . import dates, runs, table
 from .options import add_period, period, positive

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..accounting import places, whois
-from ..condor import lookup
+from ..accounting import whois
+from ..condor import lookup, places
 from ..errors import Error
 from . import dates, table
 from .options import complain

@@ -8,9 +8,8 @@ from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Any
 
-from ..accounting import places
 from ..values import AddressPool, Rule
-from . import amounts, spelling
+from . import amounts, places, spelling
 from .per_job import PerJob, per_job
 
 PREFIX = "DOCKER_NET_"

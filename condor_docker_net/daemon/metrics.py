@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from .. import __version__
-from ..accounting import places
+from ..condor import places
 from ..system import replace_file
 from ..values import Record, Usage
 from . import health

@@ -6,8 +6,9 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 
-from ..accounting import exports, places, series
+from ..accounting import exports, series
 from ..accounting.ledger import Ledger
+from ..condor import places
 from ..errors import Error
 from ..values import Record
 from . import journal, metrics, tracing

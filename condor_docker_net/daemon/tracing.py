@@ -8,8 +8,8 @@ import time
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from ..accounting import places
 from ..accounting.connections import Connection, Ends, Gap, Log
+from ..condor import places
 from ..errors import Error
 from ..network import conntrack
 from ..values import Job

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..accounting import exports, places
+from ..accounting import exports
 from ..accounting.accounts import Accounts
 from ..condor import config as configuration
-from ..condor import knobs
+from ..condor import knobs, places
 from ..condor.config import Config
 from ..errors import Error
 from ..system import replace_file

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..accounting import places
 from ..accounting.accounts import Accounts
+from ..condor import places
 from ..condor.config import Config
 from ..errors import Error
 from ..ingest import service, spool

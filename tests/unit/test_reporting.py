@@ -14,12 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from condor_docker_net.accounting import gridengine, places, reports, whois
+from condor_docker_net.accounting import gridengine, reports, whois
 from condor_docker_net.accounting.accounts import Accounts
 from condor_docker_net.accounting.connections import Connection, Log
 from condor_docker_net.accounting.ledger import Ledger
 from condor_docker_net.cli import dates, qacct, runs, top, watch
-from condor_docker_net.condor import amounts
+from condor_docker_net.condor import amounts, places
 from condor_docker_net.network import conntrack
 from condor_docker_net.values import Job, Record
 
