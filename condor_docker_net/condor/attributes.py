@@ -12,6 +12,7 @@ Value = int | float | str | None
 FALLBACK_PREFIX = "Chirp"
 ACCESS_POINT_MARK = "DockerNetAccessPoint"
 HOLD_REASON = "DockerNetHoldReason"
+RUN_START = "DockerNetRunStart"
 HOST_PORT_SUFFIX = "_HostPort"
 _CUMULATIVE = "Cumulative"
 _MAX_TEXT = 800  # chirp refuses a value beyond 993 bytes
@@ -129,7 +130,7 @@ SLOT = (
 )
 
 CUMULATIVE = {_CUMULATIVE + total.name: total for total in TOTALS if total.cumulative}
-PER_RUN_NAMES = (*(entry.name for table in (TOTALS, FACTS, DETAILS) for entry in table), HOLD_REASON)
+PER_RUN_NAMES = (*(entry.name for table in (TOTALS, FACTS, DETAILS) for entry in table), HOLD_REASON, RUN_START)
 ALL_NAMES = (*PER_RUN_NAMES, *CUMULATIVE, *(mirror.name for mirror in MIRRORS))
 
 

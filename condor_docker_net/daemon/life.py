@@ -72,6 +72,7 @@ async def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_con
         privileged=node.settings.enter == "privileged",
         cgroup=str(base / naming.LEAF.format(starter)),
         earlier=request.earlier,
+        start_date=ads.literal(ad, "JobCurrentStartDate", int),
         fallback=request.fallback,
         services=request.services,
         loopback_ports=[] if mode == "none" else list(node.settings.loopback_ports),

@@ -22,6 +22,7 @@ async def publish(node: Node, run: Run) -> None:
         if not run.chirp or run.starter_pidfd is None:
             return
         extra: dict[str, attributes.Value] = dict.fromkeys(run.stale) | {attributes.HOLD_REASON: run.hold_reason}
+        extra[attributes.RUN_START] = run.start_date
         for service, port in run.published.items():
             extra[service + attributes.HOST_PORT_SUFFIX] = port if run.ended is None else None
         printed = {node.config.chirp_name(name): value for name, value in run.printed.items()}

@@ -49,6 +49,7 @@ class Run:
     privileged: bool
     cgroup: str
     earlier: Usage = field(default_factory=Usage)
+    start_date: int | None = None  # unlike NumShadowStarts, this stays when a restarted schedd reconnects
     fallback: bool = True
     stale: list[str] = field(default_factory=list)  # attributes to make undefined unless this run has them
     chirp: Endpoint | None = None

@@ -127,7 +127,7 @@ JOB_TRANSFORM_DockerNet = SET {attributes.ACCESS_POINT_MARK} 1
         f"""\
 # Holds a job that has used its quota, or whose program the job wrapper could not execute.
 SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNet
-SYSTEM_PERIODIC_HOLD_DockerNet = isString({reason}) && DockerNetRun =?= NumShadowStarts && JobStatus == 2
+SYSTEM_PERIODIC_HOLD_DockerNet = isString({reason}) && DockerNetRunStart =?= JobCurrentStartDate && JobStatus == 2
 SYSTEM_PERIODIC_HOLD_DockerNet_REASON = {reason}
 """,
         """\
