@@ -3,8 +3,9 @@
 VENV := .venv
 PYTEST := $(VENV)/bin/pytest
 SOAK_SEED := 1
+SOAK_JOBS := 300
 
-.PHONY: help demo test test-faults test-vm test-vm-all soak lint docs clean
+.PHONY: help demo test test-all test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: bench benchmark-accounting
 .NOTPARALLEL:
 
@@ -14,9 +15,13 @@ help:
 demo: | python  ## run a vanilla and a Docker job on a throwaway pool
 	sandbox/demo
 
-test: lint  ## lint, unit tests, the pool tests on HTCondor 25, and the main path on 23
-	$(PYTEST) -m "not faults"
-	$(PYTEST) tests/pool --pool 23 -m "core and not faults"
+test: lint  ## lint, unit tests, most pool tests on HTCondor 25, and the totals on 23
+	$(PYTEST) -m "not faults and (core or not slow)"
+	$(PYTEST) tests/pool --pool 23 -m smoke
+
+test-all: lint  ## all that needs no virtual machine
+	$(PYTEST)
+	$(PYTEST) tests/pool --pool 23 -m core
 
 test-faults: $(VENV)/ready  ## crashes and outages on HTCondor 25, with a short fault run
 	$(PYTEST) tests/pool -m faults
@@ -28,7 +33,7 @@ test-vm-all: $(VENV)/ready  ## the main path there, and all that only the virtua
 	$(PYTEST) tests/pool --pool vm -m "core or vm"
 
 soak: $(VENV)/ready  ## the fault run over 300 jobs
-	$(PYTEST) tests/pool/test_soak.py -s --soak-jobs 300 --soak-seed $(SOAK_SEED)
+	$(PYTEST) tests/pool/test_soak.py -s --soak-jobs $(SOAK_JOBS) --soak-seed $(SOAK_SEED)
 
 bench: | python  ## what the plugin costs, beside its peers; PARTS="path burst" runs only those
 	python3 benchmarks/overhead.py $(PARTS)

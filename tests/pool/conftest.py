@@ -39,7 +39,7 @@ def pool(running_pool):
     assert "Traceback" not in news
 
 
-@pytest.fixture(params=["user", "privileged"])
+@pytest.fixture(params=["user", pytest.param("privileged", marks=pytest.mark.slow)])
 def either_way_in(request, pool):
     """Both values of DOCKER_NET_ENTER must pass the same tests."""
     privileged = request.param == "privileged"

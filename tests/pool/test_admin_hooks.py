@@ -72,6 +72,7 @@ sleep 1; echo "HookTime = $(cut -d' ' -f1 /proc/uptime)"; echo 'SwitchPort = "a 
             assert pool.sh("cat /var/log/condor_docker_net-bills.csv").count(bill) == 1
 
 
+@pytest.mark.slow
 def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
     before = pool.inventory()
     with hooks(pool, {"start.d/obey": TRACE + OBEY, "finish.d/end": TRACE}, "DOCKER_NET_HOOK_TIMEOUT = 2"):
@@ -93,6 +94,7 @@ def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
     pool.assert_as_before(before)
 
 
+@pytest.mark.faults
 def test_a_slow_hook_delays_no_other_job_and_a_daemon_killed_in_it_still_runs_the_finish_hooks(pool):
     once = "! grep -q '^Do = ' || test -e /tmp/trace/hung || { touch /tmp/trace/hung; exec sleep 877; }"
     scripts = {"start.d/obey": TRACE + OBEY, "finish.d/1": TRACE, "finish.d/2": TRACE + once}

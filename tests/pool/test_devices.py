@@ -69,6 +69,7 @@ def test_two_jobs_get_different_devices_while_a_third_waits(pool, devices, eithe
         assert all(job.output().split()[1] == f"{CARDS}/{card}" for job in users)
 
 
+@pytest.mark.slow
 def test_an_unhealthy_device_goes_offline_and_comes_back(pool, devices):
     with card_logs(pool) as logs:
         with pool.changed(f"echo too hot >{CARDS}/a/state", f"echo ok >{CARDS}/a/state"):
@@ -80,6 +81,7 @@ def test_an_unhealthy_device_goes_offline_and_comes_back(pool, devices):
     assert logs["a"] == [f"allocate {pair.id} vanilla", f"release {pair.id}"]
 
 
+@pytest.mark.faults
 def test_a_plugin_that_raises_or_hangs_costs_its_job_a_retry(pool, devices):
     """The plugin fails to open a log that is a directory, and waits for a reader of one that is a pipe."""
     with card_logs(pool), pool.configured("DOCKER_NET_HOOK_TIMEOUT = 2", name="61-brief"):

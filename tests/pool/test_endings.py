@@ -111,6 +111,7 @@ def test_a_job_killed_for_memory_has_an_exact_record(pool, universe):
     assert record["memory_peak"] >= 120 * MiB
 
 
+@pytest.mark.slow
 def test_a_missing_image_is_held_as_ever_and_has_a_record(pool):
     job = pool.submit("true", "docker", docker_image="localhost:1/absent")
     assert "absent" in job.held()["HoldReason"]

@@ -106,6 +106,7 @@ def test_the_admin_may_prefer_running_jobs_uncounted(pool):
             assert ad.get("NetworkIn") is None and "does not answer" in ad["DockerNetGaps"]
 
 
+@pytest.mark.slow
 def test_a_subnet_that_overlaps_a_route_is_named(pool):
     route = "198.18.4.0/24 via 192.0.2.2"
     with pool.changed(f"ip route add {route}", f"ip route del {route}"):
@@ -115,6 +116,7 @@ def test_a_subnet_that_overlaps_a_route_is_named(pool):
     assert_carried(job.succeeded()["NetworkIn"], MB)
 
 
+@pytest.mark.slow
 def test_when_addresses_run_out_jobs_take_turns(pool):
     with pool.configured("DOCKER_NET_SUBNET = 198.19.0.0/30"):
         first = pool.submit(get(MB) + PAUSE, count=2)

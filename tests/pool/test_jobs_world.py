@@ -149,10 +149,12 @@ def test_an_ssh_session_shares_the_jobs_network(pool, either_way_in):
     _session_is_counted(pool, "vanilla")
 
 
+@pytest.mark.slow
 def test_an_ssh_session_shares_the_containers_network(pool):
     _session_is_counted(pool, "docker")
 
 
+@pytest.mark.slow
 def test_an_interactive_job_has_a_counted_network(pool, either_way_in):
     pool.write("/home/alice/i.sub", "should_transfer_files = yes\nqueue\n", user="alice")
     output = pool.sh("condor_submit -i i.sub", user="alice", stdin=(get(5 * MB) + "echo got $?; exit\n").encode())

@@ -52,6 +52,7 @@ def test_dockers_network_types_are_honoured_and_counted(pool):
         assert_carried(ads[kind]["NetworkIn"], 5 * MB)
 
 
+@pytest.mark.slow
 def test_the_nodes_of_a_parallel_job_reach_each_other(pool):
     dedicated = (
         'DedicatedScheduler = "DedicatedScheduler@$(FULL_HOSTNAME)"\nSTARTD_ATTRS = $(STARTD_ATTRS) DedicatedScheduler'

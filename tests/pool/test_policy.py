@@ -148,6 +148,7 @@ def test_a_quota_cuts_a_job_off_or_holds_it(pool):
     assert jobs[0].succeeded().get("NetworkQuotaExceeded") is None
 
 
+@pytest.mark.slow
 def test_the_manuals_periodic_hold_spares_a_new_run_and_a_finished_job(pool):
     (recipe,) = re.findall(r"```\n(SYSTEM_PERIODIC_HOLD_NAMES.*?)```", (CHECKOUT / "docs/policy.md").read_text(), re.S)
     first_run = "busybox grep -qx 'NumShadowStarts = 1' .job.ad"

@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from harness import MB, PAUSE, assert_carried, get, sandbox
 
+pytestmark = pytest.mark.slow
+
 PREFIX = "/opt/runtimes"
 JAVA = """
 public class Fetch {

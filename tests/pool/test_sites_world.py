@@ -53,6 +53,7 @@ def test_the_sites_wrapper_and_sudo_docker_still_run(pool, trace):
     assert [line for line in trace() if line.startswith("wrapper") and "198.18." in line]
 
 
+@pytest.mark.slow
 def test_the_sites_hooks_still_run_as_htcondor_would_choose_them(pool, trace):
     def hook(name, then=""):
         return script(pool, f"hook-{name}", f'echo {name} "$@" $(grep -c ^ClusterId) >>{TRACE}; {then}')
@@ -135,6 +136,7 @@ def test_parents_compete_for_cpu_as_their_jobs_would(pool):
         assert pool.sh(f"cat /sys/fs/cgroup{job.journal()['cgroup']}/cpu.weight") == "300\n"
 
 
+@pytest.mark.slow
 def test_static_slots_slot_users_pid_namespaces_and_long_names(pool):
     text = f"""
 NUM_SLOTS_TYPE_1 = 2
@@ -155,6 +157,7 @@ USE_PID_NAMESPACES = true"""
         assert int(job.output()) < 10
 
 
+@pytest.mark.slow
 def test_an_access_point_without_our_dropin_gets_chirp_attributes(pool):
     """The starter's half of the drop-in is kept from the schedd and its shadows."""
     text = "JOB_TRANSFORM_NAMES =\nSHADOW.CHIRP_DELAYED_UPDATE_PREFIX = Chirp*"
@@ -170,6 +173,7 @@ def test_an_access_point_without_our_dropin_gets_chirp_attributes(pool):
     assert_carried(ad["ChirpCumulativeNetworkIn"], 10 * MB)
 
 
+@pytest.mark.slow
 def test_jobs_connect_whenever_forward_is_set_to_drop(pool):
     restart = "sandbox-service stop docker; iptables -P FORWARD ACCEPT; sandbox-service start docker; "
     with pool.changed(restart + "iptables -P FORWARD DROP", "iptables -P FORWARD ACCEPT"):  # after us
@@ -217,6 +221,7 @@ def test_doctor_names_a_forward_chain_that_we_cannot_open(pool):
 
 
 @both_universes
+@pytest.mark.slow
 def test_running_jobs_finish_with_their_output_after_an_upgrade(pool, universe):
     job = pool.submit(get(5 * MB) + PAUSE + get(5 * MB) + "echo done", universe)
     job.scratch()

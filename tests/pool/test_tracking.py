@@ -69,7 +69,6 @@ def test_a_tracked_command_runs_in_the_job_and_ends_with_it(pool, either_way_in)
     assert json.loads(first.records()[0]["details"])["AdoptedCpuSeconds"] >= 0.9
 
 
-@pytest.mark.smoke
 @pytest.mark.core
 def test_a_daemon_is_handed_from_job_to_job_and_outlives_both(pool):
     def work():
