@@ -1,6 +1,7 @@
 """A pool's life, which is the same whether it is native or a virtual machine."""
 
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from .state import CONSOLE, FOLDER, GUEST_FILES_INSIDE, Spec, State
 
 _PROVISION = f"{GUEST_FILES_INSIDE}/provision"
 _SOURCE = "/opt/src"
+_POOL_ADDRESS, _FAR_ADDRESS = "192.0.2.1", "192.0.2.2"
 _UNPACK = 'rm -rf "$0"; mkdir "$0"; tar -x -C "$0" --no-same-owner --touch; chmod -R a+rX "$0"'
 
 
@@ -85,24 +87,33 @@ def _command(state: State, command: Sequence[str], user: str = "root", far: bool
     return _backend(state).command(state, [*enter, *command])
 
 
-def _run(state: State, *command: str, stdin: bytes = b"") -> str:
-    return run(*_command(state, command), stdin=stdin, timeout=_backend(state).PATIENCE, shown=command)
+def _run(state: State, *command: str, stdin: bytes = b"", far: bool = False) -> str:
+    return run(*_command(state, command, far=far), stdin=stdin, timeout=_backend(state).PATIENCE, shown=command)
 
 
 def _provision(state: State) -> None:
     _run(state, _PROVISION, "config", str(state.spec.slots))
+    if state.spec.two_hosts:
+        _run(state, f"{GUEST_FILES_INSIDE}/separate")
+        secret = secrets.token_hex().encode()
+        _run(state, _PROVISION, "role", "ap", _FAR_ADDRESS, _FAR_ADDRESS, stdin=secret, far=True)
+        _run(state, _PROVISION, "role", "ep", _POOL_ADDRESS, _FAR_ADDRESS, stdin=secret)
     _run(state, "sandbox-service", "start", "docker")
     _run(state, _PROVISION, "image")
     if state.spec.checkout:
         _install_product(state)
     if state.spec.vm:
         _run(state, "systemctl", "enable", "condor.service")
+    if state.spec.two_hosts:
+        _run(state, "sandbox-service", "start", "condor", far=True)
     _run(state, "sandbox-service", "start", "condor")
 
 
 def _install_product(state: State) -> None:
     _run(state, "sh", "-ec", _UNPACK, _SOURCE, stdin=product.archive())
     _run(state, _PROVISION, "product", _SOURCE)
+    if state.spec.two_hosts:
+        _run(state, _PROVISION, "product", _SOURCE, far=True)
 
 
 def _await_slots(state: State) -> None:

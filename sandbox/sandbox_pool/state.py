@@ -30,6 +30,8 @@ class Spec:
     slots: int
     checkout: str | None
     """Where the plugin comes from; None in a stock pool."""
+    two_hosts: bool = False
+    """Whether `far` is the access point and central manager."""
 
 
 @dataclass(frozen=True)
