@@ -7,6 +7,7 @@ AP_LEDGER = Path("/var/lib/condor_qacct/ledger.sqlite")
 # On a host that has both roles, this takes the node's records to its access point with nothing to configure.
 LOCAL_EXPORTS = Path("/var/lib/condor_qacct/exports")
 METRICS = Path("/var/lib/prometheus/node-exporter")
+METRICS_FILE = "condor_docker_net.prom"
 EPOCHS = "docker_net_epochs"  # below SPOOL: while that disk is full, the schedd starts no runs that we could miss
 
 

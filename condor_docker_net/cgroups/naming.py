@@ -7,13 +7,13 @@ from .layout import UNIFIED, Layout, cgroups_of
 
 LEAF = "job{}"  # with the starter's pid
 ADOPTED = "adopted"  # below a run's parent
-_OWN_BASE = "condor_docker_net"  # for sites that turn HTCondor's cgroups off
+OWN_BASE = "condor_docker_net"  # for sites that turn HTCondor's cgroups off
 
 
 def base(layout: Layout, site_base: str, starter: int) -> PurePosixPath:
     """On v2 HTCondor works beside its own cgroup, and on v1 from the root."""
     top = cgroups_of(starter)[UNIFIED].parent if layout.is_v2 else PurePosixPath("/")
-    return top / (site_base.strip("/") or _OWN_BASE)
+    return top / (site_base.strip("/") or OWN_BASE)
 
 
 def starter_of(leaf: str) -> int | None:

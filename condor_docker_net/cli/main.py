@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import Error
-from . import accounts, tracking
+from . import accounts, installing, tracking
 
 
 def parser() -> argparse.ArgumentParser:
@@ -22,22 +22,11 @@ def parser() -> argparse.ArgumentParser:
     def verb(name: str, summary: str) -> argparse.ArgumentParser:
         return verbs.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
 
-    setup = verb("setup", "install the hooks, drop-ins and daemon on this host; safe to repeat")
-    setup.add_argument(
-        "--role",
-        type=str.lower,
-        choices=("ep", "ap", "both"),
-        help="execute point, access point or both (default: what DAEMON_LIST says)",
-    )
-    setup.add_argument("--dry-run", action="store_true", help="print the files instead of writing them")
-    setup.set_defaults(run=_setup)
+    installing.add_verbs(verb)
 
-    doctor = verb("doctor", "check this host, and say how to mend what is wrong")
-    doctor.set_defaults(run=_doctor)
     status = verb("status", "show the jobs on this node, with their addresses and totals")
     status.set_defaults(run=_status)
-    for reporter in (doctor, status):
-        reporter.add_argument("--json", action="store_true", help="print JSON")
+    status.add_argument("--json", action="store_true", help="print JSON")
 
     throttle = verb("throttle", "change the rate of a job that is running on this node")
     throttle.add_argument("job", metavar="JOB", help="such as 12.0, or its GlobalJobId")
@@ -63,35 +52,6 @@ def main() -> int:
                 print(f"condor_docker_net {options.verb}: {line}", file=sys.stderr)
         return 1
     return status
-
-
-def _setup(options: argparse.Namespace) -> int:
-    from ..install import host, setup
-    from ..paths import ENTER_HELPER
-
-    this = host.inspect(need_htcondor=not options.dry_run)
-    roles = {"ep", "ap"} if options.role == "both" else {options.role} if options.role else host.roles(this.config)
-    if not options.dry_run:
-        for line in setup.apply(this, roles):
-            print(line)
-        return 0
-    for file in setup.plan(this, roles):
-        print(f"==> {file.path} <==" + ("" if file.is_code else f"\n{file.text}"))
-    if setup.wants_helper(this, roles):
-        print(f"==> {ENTER_HELPER} <==")
-    return 0
-
-
-def _doctor(options: argparse.Namespace) -> int:
-    from ..install import doctor
-
-    findings = doctor.examine()
-    if options.json:
-        print(json.dumps([vars(finding) for finding in findings], indent=2))
-    else:
-        for finding in findings:
-            print(f"{finding.level:8} {finding.check + ':':11} {finding.text}")
-    return int(any(finding.level == doctor.PROBLEM for finding in findings))
 
 
 def _status(options: argparse.Namespace) -> int:

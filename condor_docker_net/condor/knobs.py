@@ -95,6 +95,9 @@ class Settings:
         spelling.one_of("idle", "run"),
         "a job that cannot be counted goes back to idle, or is run with the gap named",
     )
+    opt_in: bool = _knob(
+        "false", spelling.boolean, "for a trial: take only jobs with +WantDockerNet = true, and leave the others alone"
+    )
     update_interval: float = _knob("15 s", spelling.duration, "time between live updates of a job's totals")
     ledger: Path = _knob(str(places.NODE_LEDGER), spelling.absolute_path, "the node's ledger, on a local disk")
     ap_ledger: Path = _knob(

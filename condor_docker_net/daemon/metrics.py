@@ -18,7 +18,6 @@ from ..values import Record, Usage
 from . import health
 from .node import Node
 
-FILE = "condor_docker_net.prom"
 PREFIX = "condor_docker_net"
 LABELS = ("job_id", "schedd", "owner", "group", "slot", "mode")  # Prometheus keeps `job` for itself
 
@@ -115,7 +114,7 @@ def _write(path: Path, snapshot: Snapshot) -> None:
 async def keep_current(node: Node) -> None:
     written = None
     while True:
-        path = node.settings.metrics_dir / FILE
+        path = node.settings.metrics_dir / places.METRICS_FILE
         try:
             if written and written != path:
                 old, written = written, None

@@ -16,7 +16,7 @@ from ..cgroups.layout import cgroups_of
 from ..condor import attributes, spelling
 from ..errors import BadRequest, CannotServe, Error
 from ..hooks import protocol
-from . import containers, enforcing, guests, health, journal, life, meter, processes, slots, tracking, vanilla
+from . import containers, enforcing, guests, health, journal, life, meter, processes, slots, tracking, trial, vanilla
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -263,6 +263,7 @@ _VERBS: dict[str, tuple[Callable[[Node, Peer, list[bytes]], Awaitable[Reply]], i
     "network-create": (guests.create_network, 0),
     "docker-work": (guests.note_build, 0),
     "prepare": (_prepare, 3),
+    "left-out": (trial.left_out, 1),
     "enter": (_enter, 1),
     "offer": (_offer, 0),
     "join": (_join, 0),

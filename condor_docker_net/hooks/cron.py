@@ -61,12 +61,14 @@ def main() -> int:
     startd = os.getppid()
     board = Board()
     reconfigured = True  # a restarted startd has read its configuration too
-    runs_on_failure = False
-    while os.getppid() == startd:
+    runs_on_failure = is_trial = False
+    release = ad.read(protocol.RELEASE.encode())
+    while os.getppid() == startd and ad.read(protocol.RELEASE.encode()) == release:  # else the startd runs the new one
         problems, version, offers, sums, *slots = _ask(reconfigured)
         if reconfigured:
-            runs_on_failure = Site().runs_on_failure()
-        health = _health(problems, version, runs_on_failure) + offers
+            site = Site()
+            runs_on_failure, is_trial = site.runs_on_failure(), site.is_trial()
+        health = f"DockerNetOptIn = {is_trial}\n" + _health(problems, version, runs_on_failure) + offers
         jobs = dict(zip(slots[::2], slots[1::2], strict=True))
         sys.stdout.write(board.node(health, sums, reconfigured) + board.jobs(jobs))
         sys.stdout.flush()

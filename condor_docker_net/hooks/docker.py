@@ -8,6 +8,7 @@ from . import client, process, protocol
 from .site import Site
 
 _PATIENCE_SECONDS = 3
+_TRIAL_SECONDS = 30  # systemd's socket accepts even while the daemon cannot start
 
 
 def main() -> int:
@@ -31,12 +32,16 @@ def main() -> int:
 
 
 def _consult(site: Site, verb: bytes, arguments: list[bytes]) -> list[bytes]:
-    """A failed `create` or `start` holds the job, so wait for the daemon for as long as it takes."""
+    """A failed `create` or `start` holds the job, so wait for the daemon for as long as it takes.
+
+    Except in a trial: we see no job ad, and most jobs there must not depend on the daemon.
+    """
+    timeout = _TRIAL_SECONDS if site.daemon_is_away and site.is_trial() else client.WHILE_HOOKS_RUN
     while True:
         try:
-            reply = client.ask(verb, *arguments, patience=_PATIENCE_SECONDS, timeout=client.WHILE_HOOKS_RUN)
+            reply = client.ask(verb, *arguments, patience=_PATIENCE_SECONDS, timeout=timeout)
         except client.Unreachable:
-            if site.runs_on_failure():
+            if site.runs_on_failure() or site.is_trial():
                 return []
             continue
         if reply.word in (protocol.OK, protocol.PASS):

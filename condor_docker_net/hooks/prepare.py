@@ -52,6 +52,12 @@ def _register(site: Site, job_ad: bytes) -> bytes:
     if ad.passes_through(job_ad):
         return b""
     slot_ad = ad.read(os.environb.get(b"_CONDOR_MACHINE_AD"))
+    if site.leaves_out(job_ad):
+        try:  # noqa: SIM105
+            client.ask(b"left-out", slot_ad, timeout=_PATIENCE_SECONDS)
+        except client.Unreachable:
+            pass
+        return b""
     chirp_config = ad.read(os.environb.get(b"_CONDOR_CHIRP_CONFIG"))
     if len(job_ad) + len(slot_ad) > protocol.MAX_REQUEST_BYTES - 4096:
         return _verdict(_HOLD, f"the job ad is larger than {protocol.MAX_REQUEST_BYTES >> 20} MiB")

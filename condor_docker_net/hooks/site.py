@@ -23,6 +23,18 @@ class Site:
     def runs_on_failure(self) -> bool:
         return self.knob(b"DOCKER_NET_ON_FAILURE").strip(b"\"' \r").lower() == b"run"
 
+    @property
+    def daemon_is_away(self) -> bool:
+        return self._known is None
+
+    def is_trial(self) -> bool:
+        return self.knob(b"DOCKER_NET_OPT_IN").strip(b"\"' \r").lower() in (b"true", b"yes", b"on", b"1")
+
+    def leaves_out(self, job_ad: bytes) -> bool:
+        """Decided here, so that a job that has not opted in runs whatever state the daemon is in."""
+        wish = ad.raw_value(job_ad, protocol.OPT_IN.encode()) or b"undefined"
+        return wish.lower() in (b"undefined", b"false") and self.is_trial()
+
     def hook(self, kind: bytes, job_ad: bytes) -> bytes:
         """The knob of the hook that the starter would have chosen for this job, or nothing."""
         keyword = self.knob(b"STARTER_JOB_HOOK_KEYWORD")

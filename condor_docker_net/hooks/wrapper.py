@@ -49,7 +49,7 @@ def _as_the_site_would(site: Site, argv: list[bytes], environment: dict[bytes, b
 
 def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> tuple[bytes, str]:
     job_ad = ad.read(environment.get(b"_CONDOR_JOB_AD"))
-    if ad.passes_through(job_ad):
+    if ad.passes_through(job_ad) or (site.daemon_is_away and site.leaves_out(job_ad)):
         return protocol.PASS, ""
     role = b"job"
     if is_session:
@@ -61,7 +61,7 @@ def _connect(site: Site, environment: dict[bytes, bytes], is_session: bool) -> t
         try:
             reply = client.ask(b"enter", role, patience=_PATIENCE_SECONDS, timeout=client.WHILE_HOOKS_RUN)
         except client.Unreachable as error:
-            if site.runs_on_failure():
+            if site.runs_on_failure() or site.leaves_out(job_ad):
                 return protocol.PASS, ""
             if is_session:
                 return protocol.REFUSED, str(error)

@@ -13,7 +13,7 @@ from ..condor import conflicts, knobs
 from ..errors import Error
 from ..network import bridges, docker_engine, firewall, links, probe, uplink
 from ..system import PATH, run_program
-from . import accounts, dropins, files, host, setup
+from . import accounts, dropins, files, host, probing, setup
 from .files import Host
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -29,7 +29,7 @@ class Finding:
     text: str
 
 
-def examine() -> list[Finding]:
+def examine(trial: probing.Trial | None = None) -> list[Finding]:
     try:
         this = host.inspect(need_htcondor=True)
     except Error as error:
@@ -44,10 +44,17 @@ def examine() -> list[Finding]:
             results = [(PROBLEM, str(error))]
         told = {finding.text for finding in found}
         found += [Finding(name, *result) for result in results or [(OK, all_well)] if result[1] not in told]
+    if trial and not is_ep:
+        found.append(Finding("probe", PROBLEM, "this host runs no jobs; probe an execute point"))
+    elif trial:
+        levels = {True: OK, None: WARNING, False: PROBLEM}
+        found += [Finding("probe", levels[worked], text) for worked, text in probing.run(this.config, trial)]
     return found
 
 
 def _files(this: Host) -> Findings:
+    if (this.config_directory / dropins.REMOVAL_NAME).exists():
+        yield PROBLEM, "a removal has begun, so no job starts here; finish it with setup --remove, or run setup"
     roles = host.roles(this.config)
     planned = files.access_point(this) if "ap" in roles else []
     planned += files.execute_point(this) if "ep" in roles else []

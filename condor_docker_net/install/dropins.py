@@ -7,13 +7,22 @@ from ..cgroups.naming import LEAF
 from ..condor import ads, attributes, knobs, postcmd, spelling
 from ..condor.config import SITE_HOOKS, Config
 from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB, SERVES
-from ..hooks.protocol import HOOK_KEYWORD, SITE_VIEW
+from ..hooks.protocol import HOOK_KEYWORD, OPT_IN, SITE_VIEW
 from ..paths import LIBEXEC, LOG, OFFLINE
 from . import accounts
 
 EP_NAME = "99-condor_docker_net-ep.conf"
 AP_NAME = "99-condor_docker_net-ap.conf"
+REMOVAL_NAME = "99-condor_docker_net-removal.conf"
 MASTER_DAEMON = "CONDOR_DOCKER_NET"
+REMOVING = "DockerNetRemoving"
+REMOVAL = f"""\
+# condor_docker_net is being removed, and no job starts here meanwhile.
+# `condor_docker_net setup --remove` goes on with that, and `condor_docker_net setup` calls it off.
+{REMOVING} = true
+STARTD_ATTRS = $(STARTD_ATTRS) {REMOVING}
+START = ($(START)) && false
+"""
 
 
 def site_hook_name(kind: str) -> str:
@@ -73,7 +82,9 @@ STARTD_CRON_{CRON_JOB}_EXECUTABLE = {LIBEXEC}/cron
 STARTD_CRON_{CRON_JOB}_MODE = WaitForExit
 STARTD_CRON_{CRON_JOB}_PERIOD = 2s
 STARTD_CRON_{CRON_JOB}_RECONFIG = true
-START = ($(START)) && (MY.{ACCEPTS_JOBS} =?= true) && (MY.{SERVES} =!= false)
+# In a trial, that goes only for the jobs that opt in.
+START = ($(START)) && ((MY.{ACCEPTS_JOBS} =?= true && MY.{SERVES} =!= false) || \\
+  (MY.DockerNetOptIn =?= true && (TARGET.{OPT_IN} ?: false) =?= false))
 """,
         _machine_resources(config, resources),
     ]
@@ -145,13 +156,14 @@ JOB_TRANSFORM_DockerNetRate @=end
   SET RequestBandwidth ceiling($(MY.RequestBandwidth))
 @end
 """,
-        """\
-# A node without the plugin would ignore these requests.
+        f"""\
+# A node without the plugin would ignore these requests, and so would one in a trial unless the job opts in.
 JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNetRequests
 JOB_TRANSFORM_DockerNetRequests @=end
-  REQUIREMENTS JobUniverse == 5 && \\
-    (InboundConnectivity =?= true || OutboundConnectivity =?= false || RequestedVLAN =!= undefined)
+  REQUIREMENTS JobUniverse == 5 && ({OPT_IN} =?= true || \\
+    InboundConnectivity =?= true || OutboundConnectivity =?= false || RequestedVLAN =!= undefined)
   SET Requirements ($(MY.Requirements)) && TARGET.DockerNetHealthy
+  SET {OPT_IN} true
 @end
 """,
         accounts.dropin_section(program),

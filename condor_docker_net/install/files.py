@@ -1,17 +1,21 @@
 """The files that `setup` writes. Deciding them changes nothing, which is what --dry-run shows."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from .. import paths
+from .. import __version__, paths
 from ..condor import attributes
 from ..condor.config import SITE_HOOKS, Config
+from ..hooks import protocol
 from ..network.links import PREFIX
 from . import dropins
 
 UNIT_DIRECTORY = Path("/etc/systemd/system")
+PACKAGED_UNIT_DIRECTORY = Path("/usr/lib/systemd/system")
+RELEASE = Path(protocol.RELEASE)
 SERVICE = "condor_docker_net.service"
 SOCKETS = ("condor_docker_net.socket", "condor_docker_net-driver.socket")
 FIREWALLD_ZONE = Path("/etc/firewalld/zones/condor_docker_net.xml")
@@ -36,6 +40,7 @@ class Host:
     python: str  # one that every user can run
     htcondor_bin: str
     has_systemd: bool
+    has_packaged_units: bool  # the .deb or the RPM has brought them, for this very program
     has_firewalld: bool
     resources: dict[str, str]  # HTCondor's machine resources
 
@@ -47,7 +52,7 @@ def access_point(host: Host) -> list[File]:
 def execute_point(host: Host) -> list[File]:
     """In the order of writing: the drop-in comes last, when all that it names is there."""
     files = hooks(host)
-    if host.has_systemd:
+    if host.has_systemd and not host.has_packaged_units:
         files += units(host.program)
     if host.has_firewalld:
         files.append(File(FIREWALLD_ZONE, _ZONE))
@@ -78,7 +83,15 @@ def hooks(host: Host) -> list[File]:
         *files,
         File(paths.LIBEXEC / "htcondor.env", environment),
         File(paths.LIBEXEC / "attributes", names),
+        File(RELEASE, _release()),
     ]
+
+
+def _release() -> str:
+    """Two commits may have the same version, and the daemon must be restarted between them all the same."""
+    package = Path(__file__).parents[1]
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    return f"{__version__} {code.hexdigest()[:12]}\n"
 
 
 def units(program: str) -> list[File]:

@@ -13,14 +13,14 @@ from ..devices import calling
 from ..errors import Error
 from ..network import uplink
 from ..system import PATH, run_program
-from .files import FIREWALLD_ZONE, Host
+from .files import FIREWALLD_ZONE, PACKAGED_UNIT_DIRECTORY, SERVICE, Host
 
 _USUAL_DIRECTORY = Path("/etc/condor/config.d")
 _NOBODY = 65534
 ASSUMED_MEGABITS = 1000  # of an uplink that does not tell its speed
 
 
-def inspect(*, need_htcondor: bool) -> Host:
+def inspect(*, need_htcondor: bool, need_resources: bool = True) -> Host:
     configuration = config.load() if need_htcondor or config.is_installed() else Config()
     directories = configuration.words("LOCAL_CONFIG_DIR")
     if need_htcondor and not directories:
@@ -32,8 +32,9 @@ def inspect(*, need_htcondor: bool) -> Host:
         python=_python(),
         htcondor_bin=os.path.dirname(shutil.which("condor_config_val", path=PATH) or "/usr/bin/"),
         has_systemd=Path("/run/systemd/system").is_dir(),
+        has_packaged_units=_has_packaged_units(),
         has_firewalld=FIREWALLD_ZONE.parent.is_dir(),
-        resources=_resources(configuration),
+        resources=_resources(configuration) if need_resources else {},
     )
 
 
@@ -63,6 +64,11 @@ def roles(configuration: Config) -> set[str]:
         "ep",
         "ap",
     }
+
+
+def _has_packaged_units() -> bool:
+    unit = PACKAGED_UNIT_DIRECTORY / SERVICE
+    return unit.exists() and f"ExecStart={_program()} " in unit.read_text()
 
 
 def _program() -> Path:

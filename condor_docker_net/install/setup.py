@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from ..hooks import client
 from ..system import replace_file, run_program
 from . import accounts, dropins, files, helper, host
 from .files import File, Host
+
+_RESTART_SECONDS = 120
 
 
 def plan(this: Host, roles: set[str]) -> list[File]:
@@ -65,9 +68,17 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
             run_program(this.python, "-Im", "compileall", "-qf", str(paths.LIBEXEC / "hooks"))
             yield f"installed the hooks in {paths.LIBEXEC}"
         yield from _start_daemon(this, changed)
+        if (removal := this.config_directory / dropins.REMOVAL_NAME).exists():
+            removal.unlink()
+            yield "called off the removal"
     yield _reconfigure()
-    if "ep" in roles and _resources(this.config) != _resources(after):
-        yield from _restart_startd()
+    if "ep" in roles:
+        # Only now does condor_master know which program to start.
+        moved = any(file.path.name == files.SERVICE for file in changed) or _daemon(this.config) != _daemon(after)
+        was_here = bool(this.config.effective.get(f"STARTD_CRON_{conflicts.CRON_JOB}_EXECUTABLE"))
+        yield from _renew_daemon(restart=was_here and (moved or files.RELEASE in before))
+        if _resources(this.config) != _resources(after):
+            yield from _restart_startd()
 
 
 def _verify(this: Host, before: dict[Path, bytes | None]) -> Config:
@@ -86,6 +97,10 @@ def _resources(config: Config) -> dict[str, str]:
     return {name: value for name, value in config.effective.items() if name.startswith("MACHINE_RESOURCE_")}
 
 
+def _daemon(config: Config) -> str | None:
+    return config.effective.get(dropins.MASTER_DAEMON)
+
+
 def _restart_startd() -> Iterator[str]:
     """It reads its resources only as it starts. With jobs running that would drain the node: the admin's choice."""
     command = ("condor_restart", "-peaceful", "-startd")
@@ -100,25 +115,52 @@ def _restart_startd() -> Iterator[str]:
     yield f"the startd offers its new resources after its next start; `{' '.join(command)}` waits for running jobs"
 
 
+def reload_firewalld() -> Iterator[str]:
+    with contextlib.suppress(Error):  # firewalld is not running, and reads the zones when it starts
+        run_program("firewall-cmd", "--state")
+        run_program("firewall-cmd", "--reload", timeout=300)
+        yield "reloaded firewalld"
+
+
 def _start_daemon(this: Host, changed: list[File]) -> Iterator[str]:
     if any(file.path == files.FIREWALLD_ZONE for file in changed):
-        with contextlib.suppress(Error):  # firewalld is not running, and reads the zone when it starts
-            run_program("firewall-cmd", "--state")
-            run_program("firewall-cmd", "--reload", timeout=300)
-            yield "reloaded firewalld"
+        yield from reload_firewalld()
     if this.has_systemd:
-        if any(file.path.parent == files.UNIT_DIRECTORY for file in changed):
+        own = [file.path for file in files.units(this.program) if file.path.exists()]
+        if this.has_packaged_units and own:  # from an installation with pip, and they would hide the package's
+            for path in own:
+                path.unlink()
+            run_program("systemctl", "reenable", *files.SOCKETS, files.SERVICE, timeout=300)
+            run_program("systemctl", "try-restart", files.SERVICE, timeout=300)
+            yield "changed over to the package's units"
+        elif any(file.path.parent == files.UNIT_DIRECTORY for file in changed):
             run_program("systemctl", "daemon-reload", timeout=300)
         run_program("systemctl", "enable", "--no-reload", "--now", *files.SOCKETS, files.SERVICE, timeout=300)
+
+
+def _running_version() -> str | None:
     try:
-        running = client.ask(b"health", timeout=120).arguments[-1].decode()
+        return client.ask(b"health", timeout=_RESTART_SECONDS).arguments[-1].decode()
     except client.Unreachable:
+        return None
+
+
+def _renew_daemon(*, restart: bool) -> Iterator[str]:
+    """Returns when a daemon with this code and this configuration answers."""
+    if not (running := _running_version()):
         return  # condor_master will start it
-    if running == __version__:
-        client.ask(b"reload", timeout=120)
-    else:
-        client.ask(b"restart")
-        yield f"restarted the daemon, which was version {running}"
+    with contextlib.suppress(client.Unreachable):  # it has just died, and its successor is as good
+        if running == __version__ and not restart:
+            client.ask(b"reload", timeout=_RESTART_SECONDS)
+            return
+        client.ask(b"restart").connection.close()
+    deadline = time.monotonic() + _RESTART_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(0.2)
+        if _running_version() == __version__:
+            yield f"restarted the daemon, which was version {running}"
+            return
+    raise Error(f"version {__version__} of the daemon has not started; running jobs carry on; see its log and doctor")
 
 
 def _reconfigure() -> str:

@@ -45,6 +45,13 @@ def ensure_network() -> None:
         raise Error(f"the Docker network {DOCKER_NETWORK} has the driver {driver}; remove that network")
 
 
+def remove_network() -> None:
+    """Safe to repeat. dockerd asks the network's driver, and waits for it if the daemon is gone."""
+    with _engine(f"remove the Docker network {DOCKER_NETWORK}") as api:
+        for network in api.networks(filters={"driver": DOCKER_NETWORK}):
+            api.remove_network(network["Id"])
+
+
 def _inspect(api: Any, name: str) -> Any:
     """None if there is no such container. A name becomes part of a URL, so nothing else may pass for one."""
     try:

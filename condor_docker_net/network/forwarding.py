@@ -34,3 +34,21 @@ def ensure(family: str) -> list[str]:
                 (path / "accept_ra").write_text("2")
         (conf / "all/forwarding").write_text("1")
     return closed.get(family, [])
+
+
+def restore(family: str) -> list[str]:
+    """Turn forwarding off if it was we who turned it on. Returns the interfaces for whose sake it stays on.
+
+    A bridge that Docker or libvirt made after we came needs forwarding, and found it on.
+    """
+    closed = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
+    if family not in closed:
+        return []
+    conf = _SYSCTL / family / "conf"
+    others = {path.name for path in conf.iterdir()} - {"all", "default", "lo", *closed[family]}
+    if family == "ipv6":  # those with an address of global scope
+        rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
+        others &= {row[5] for row in rows if row[3] == "00"}
+    if not others:
+        (conf / "all/forwarding").write_text("0")
+    return sorted(others)

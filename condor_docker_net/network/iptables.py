@@ -25,6 +25,17 @@ def missing(listing: str, bridged: bool = False) -> list[list[str]]:
     return [["-I", "FORWARD", str(end + 1), *rule.split()] for rule in absent]
 
 
+def remove(program: str) -> None:
+    """Safe to repeat."""
+    try:
+        listing = run_program(program, "-w", "-S", "FORWARD")
+    except Error:
+        return  # as in `ensure`
+    for line in listing.splitlines():
+        if (rule := line.removeprefix("-A FORWARD ")) in _RULES + _BRIDGE_RULES:
+            run_program(program, "-w", "-D", "FORWARD", *rule.split())
+
+
 def ensure(program: str, bridged: bool) -> None:
     if not shutil.which(program, path=PATH):
         return

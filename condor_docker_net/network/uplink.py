@@ -44,7 +44,7 @@ def survey() -> Uplink:
             for route in netlink.route("dump", family=family):
                 index = route.get("oif") or next((hop["oif"] for hop in route.get("multipath") or ()), None)
                 name = names.get(index or 0, "")
-                if route["type"] != RTN_UNICAST or not name or run_id_of(name):
+                if route["type"] != RTN_UNICAST or not name or run_id_of(name) or name.startswith(PREFIX):
                     continue
                 if route["dst_len"] > 1:  # VPNs override the default route with two /1
                     routes.append((ip_network((route.get("dst"), route["dst_len"]), strict=False), name))

@@ -1,0 +1,166 @@
+"""`condor_docker_net setup --remove`. It may be cut short anywhere, and goes on from there when it is run again."""
+
+import contextlib
+import fcntl
+import multiprocessing
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from .. import paths
+from ..accounting import exports, places
+from ..accounting.ledger import Ledger
+from ..condor import knobs
+from ..errors import Error
+from ..hooks import protocol
+from ..ingest import service
+from ..network import docker_engine
+from ..system import run_program
+from . import draining, dropins, files, leftovers, setup
+from .files import Host
+
+HOW_TO_GO_ON = "run setup --remove again to go on, or setup to call the removal off"
+_UNITS = (*files.SOCKETS, files.SERVICE)
+
+
+def plan(this: Host, roles: set[str]) -> list[Path]:
+    """What is there to be deleted."""
+    ours = _node_paths(this) if "ep" in roles else []
+    if "ap" in roles:
+        ours += [this.config_directory / dropins.AP_NAME, *_ingest_paths(this)]
+    return [path for path in ours if os.path.lexists(path)]
+
+
+def _node_paths(this: Host) -> list[Path]:
+    return [
+        this.config_directory / dropins.EP_NAME,
+        *(files.UNIT_DIRECTORY / unit for unit in _UNITS),
+        files.FIREWALLD_ZONE,
+        knobs.read(this.config.site)[0].metrics_dir / places.METRICS_FILE,
+        *(paths.LIBEXEC, paths.DRIVER_SOCKET, paths.DEVICE_NODES, paths.VOLUMES, paths.DUTIES, paths.LOG.parent),
+        paths.RUNTIME,
+        this.config_directory / dropins.REMOVAL_NAME,  # last, as it keeps the node closed
+    ]
+
+
+def _ingest_paths(this: Host) -> list[Path]:
+    if not this.config.effective:
+        return []
+    logs = Path(this.config.effective.get("LOG", "/nonexistent")).glob(f"{service.LOG_NAME}*")
+    return [*logs, service.problems_file(this.config), _epochs(this)]
+
+
+def _epochs(this: Host) -> Path:
+    return Path(this.config.effective.get("SPOOL", "/nonexistent"), places.EPOCHS)
+
+
+def apply(this: Host, roles: set[str], timeout: float | None) -> Iterator[str]:
+    """Yields a line for each thing done."""
+    if os.geteuid() != 0:
+        raise Error("setup --remove must run as root; --dry-run shows what it would delete")
+    os.umask(0o022)
+    present = [role for role in ("ep", "ap") if role in roles and plan(this, {role})]
+    try:
+        if "ep" in present:
+            yield from _from_execute_point(this, timeout)
+        if "ap" in present:
+            yield from _from_access_point(this)
+    except (Error, OSError) as error:
+        raise Error(f"{error}\n{HOW_TO_GO_ON}") from None
+    if not present:
+        yield "nothing to remove"
+    settings = knobs.read(this.config.site)[0]
+    for role, ledger in (("ep", settings.ledger), ("ap", settings.ap_ledger)):
+        if role in present and ledger.exists():
+            yield f"kept the ledger in {ledger.parent}"
+
+
+def _from_execute_point(this: Host, timeout: float | None) -> Iterator[str]:
+    if this.config_directory.is_dir():
+        yield from draining.drain(this, timeout)
+    yield from _export(this)
+    if os.path.exists(protocol.DOCKER_SOCKET) or Path("/var/lib/docker").exists():
+        try:
+            docker_engine.remove_network()
+        except Error as error:
+            yield f"{error}; if `docker network ls` shows it, use `docker network rm`"
+    yield from _delete(this.config_directory / dropins.EP_NAME)
+    draining.reconfigure()  # at which condor_master stops the daemon, if it runs it
+    if this.has_systemd:
+        folders = files.UNIT_DIRECTORY, files.PACKAGED_UNIT_DIRECTORY
+        if units := [unit for unit in _UNITS if any((folder / unit).exists() for folder in folders)]:
+            run_program("systemctl", "disable", "--no-reload", "--now", *units, timeout=300)
+    if not draining.wait(_daemon_has_gone):
+        raise Error("the daemon is still running; stop it")
+    failures = []
+    for step in (leftovers.remove_links, leftovers.remove_rules, leftovers.remove_cgroups):
+        try:
+            yield from step(this)
+        except (Error, OSError) as error:
+            failures.append(str(error))
+    if failures:
+        raise Error("\n".join(failures))
+    had_zone = files.FIREWALLD_ZONE.exists()
+    yield from _delete(*_node_paths(this))
+    if this.has_systemd:
+        run_program("systemctl", "daemon-reload", timeout=300)
+    if had_zone:
+        yield from setup.reload_firewalld()
+    if draining.running("condor_startd"):  # it is idle, and would go on offering our resources and attributes
+        try:
+            run_program("condor_restart", "-peaceful", "-startd")
+            yield "restarted the startd, which takes jobs again"
+        except Error as error:
+            draining.reconfigure()
+            yield f"the node takes jobs again; restart the startd to rid its ad of our attributes ({error})"
+
+
+def _export(this: Host) -> Iterator[str]:
+    """The daemon may be stopped before it has passed the last records on."""
+    settings = knobs.read(this.config.site)[0]
+    if settings.ledger.exists() and settings.export_dir.exists():
+        try:
+            exports.export(Ledger(settings.ledger), settings.export_dir)
+        except (Error, OSError) as error:
+            yield f"{error}; the records are safe in the ledger, and `condor_docker_net export` passes them on"
+
+
+def _daemon_has_gone() -> bool:
+    try:
+        with contextlib.suppress(FileNotFoundError), paths.LOCK.open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _from_access_point(this: Host) -> Iterator[str]:
+    """No job depends on it, so there is nothing to wait for."""
+    dropin = this.config_directory / dropins.AP_NAME
+    ingest = service.plan(this.config) if dropin.exists() and this.config.effective else None
+    yield from _delete(dropin)
+    draining.reconfigure()
+    if not draining.wait(lambda: not draining.ingests()):
+        raise Error("condor_master has not stopped `condor_docker_net ingest`; see its log")
+    if ingest and ingest.ledger.parent.exists() and ingest.epochs and ingest.epochs.exists():
+        # A process of its own, as it becomes HTCondor's user.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            child.submit(_ingest, ingest).result()
+    doomed = _ingest_paths(this)
+    if doomed and any(path.is_file() for path in _epochs(this).rglob("*")):
+        doomed.remove(_epochs(this))
+        yield f"kept {_epochs(this)}, whose files are not in the ledger; condor_preen will delete it"
+    yield from _delete(*doomed)
+
+
+def _ingest(ingest: service.Plan) -> None:
+    for _ in service.once(ingest):
+        pass
+
+
+def _delete(*doomed: Path) -> Iterator[str]:
+    for path in filter(os.path.lexists, doomed):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        yield f"deleted {path}"
