@@ -3,9 +3,11 @@
 VENV := .venv
 PYTEST := $(VENV)/bin/pytest
 SOAK_SEED := 1
+APT_INSTALL := apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends
 
 .PHONY: help demo test test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: benchmark-accounting
+.PHONY: packages test-packages
 .NOTPARALLEL:
 
 help:
@@ -26,6 +28,15 @@ test-vm: $(VENV)/ready  ## a short run under systemd and cgroup v2
 
 test-vm-all: $(VENV)/ready  ## the main path there, and all that only the virtual machine can show
 	$(PYTEST) tests/pool --pool vm -m "core or vm"
+
+test-packages: packages  ## the .deb in the virtual machine, the RPM as far as Debian can, and the Vagrantfile
+	@command -v vagrant >/dev/null || { $(APT_INSTALL) vagrant; }
+	$(PYTEST) tests/shipping -m packages
+
+packages: $(VENV)/ready  ## a wheel, a .deb and an RPM, in dist/
+	@command -v rpmbuild >/dev/null || { $(APT_INSTALL) rpm; }
+	rm -rf dist
+	$(VENV)/bin/python packaging/make_packages.py dist
 
 soak: $(VENV)/ready  ## the fault run over 300 jobs
 	$(PYTEST) tests/pool/test_soak.py -s --soak-jobs 300 --soak-seed $(SOAK_SEED)

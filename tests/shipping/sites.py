@@ -1,0 +1,71 @@
+"""A stock pool, as an admin finds it."""
+
+import contextlib
+import io
+import json
+import tarfile
+
+from harness import CHECKOUT, GUEST, Pool, sandbox
+
+# All that could be ours, one thing a line. HTCondor's and Docker's own files come and go.
+_SURVEY = r"""
+find /etc /run /dev /usr/libexec /usr/lib/systemd /usr/bin /var/lib /var/log /var/spool /sys/fs/cgroup \
+    \( -path /var/lib/docker -o -path /var/lib/containerd -o -path /var/lib/dpkg \) -prune -o \
+    \( -ipath '*docker?net*' -o -path '*DockerNet*' -o -path '*qacct*' -o -regex '/sys/.*/job[0-9]+' \) -print \
+    2>/dev/null
+ip -o link | awk '{print "link", $2}' | sed 's/@.*//'
+ip route show table all | sed 's/^/route /; s/ linkdown//' | grep -v 'dev docker0'
+for program in iptables ip6tables; do $program -S | sed "s/^/$program /"; done
+nft list tables | grep -v 'table ip6\? '
+grep -H . /proc/sys/net/ipv?/conf/all/forwarding
+grep docker_net /proc/self/mountinfo || :
+docker network ls --format 'network {{.Name}}' 2>/dev/null || :
+pgrep --ns $$ --nslist uts -af 'condor_docker_[n]et[ /]' || :
+"""
+
+
+class Host(Pool):
+    """The harness's words, spoken on one of the two hosts."""
+
+    def __init__(self, kind, far=False):
+        super().__init__(kind)
+        self.far = far
+
+    def attempt(self, script, user="root", far=False, stdin=b""):
+        return super().attempt(script, user, far or self.far, stdin)
+
+    def copy(self, source, target):
+        with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+            tar.add(source, ".")
+        unpack = f"mkdir -p {target}; tar -xC {target} --no-same-owner; chmod -R a+rX {target}"
+        sandbox("exec", *["--far"] * self.far, "--", "sh", "-ec", unpack, input=buffer.getvalue(), check=True)
+
+    def survey(self):
+        return set(self.sh("sh", stdin=_SURVEY.encode()).splitlines())
+
+    def probe(self, target=""):
+        """The exit status of `doctor --probe`, and the level and text of each of its steps."""
+        done = self.attempt(f"condor_docker_net doctor --json --probe {target}")
+        return done.returncode, [(f["level"], f["text"]) for f in json.loads(done.stdout) if f["check"] == "probe"]
+
+
+@contextlib.contextmanager
+def stock_pool(*options):
+    """Its two hosts, the execute point first."""
+    kind = "vm" if "--vm" in options else "25"
+    near, far = Host(kind), Host(kind, far=True)
+    try:
+        sandbox("down", check=True)
+        sandbox("up", "--stock", *options, check=True)
+        near.copy(CHECKOUT / "tests/guest", GUEST)
+        near.start_far_server()
+        yield near, far
+    finally:
+        near.disconnect()
+        far.disconnect()
+        sandbox("down", check=True)
+
+
+def besides_ledgers(things):
+    ledgers = ("/var/lib/condor_qacct", "/var/lib/condor_docker_net/ledger.", "/var/lib/condor_docker_net/connections.")
+    return {thing for thing in things if not thing.startswith(ledgers) and thing != "/var/lib/condor_docker_net"}
