@@ -6,7 +6,7 @@ SOAK_SEED := 1
 APT_INSTALL := apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends
 
 .PHONY: help demo test test-faults test-vm test-vm-all soak lint docs clean
-.PHONY: benchmark-accounting
+.PHONY: bench benchmark-accounting
 .PHONY: packages test-packages
 .NOTPARALLEL:
 
@@ -40,6 +40,9 @@ packages: $(VENV)/ready  ## a wheel, a .deb and an RPM, in dist/
 
 soak: $(VENV)/ready  ## the fault run over 300 jobs
 	$(PYTEST) tests/pool/test_soak.py -s --soak-jobs 300 --soak-seed $(SOAK_SEED)
+
+bench: | python  ## what the plugin costs, beside its peers; PARTS="path burst" runs only those
+	python3 benchmarks/overhead.py $(PARTS)
 
 benchmark-accounting: $(VENV)/ready  ## condor_qacct on a ledger of a million runs
 	$(VENV)/bin/python benchmarks/accounting.py

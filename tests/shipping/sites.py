@@ -7,6 +7,7 @@ import tarfile
 
 from harness import CHECKOUT, GUEST, Pool, sandbox
 
+_LEDGERS = "/var/lib/condor_docker_net"
 # All that could be ours, one thing a line. HTCondor's and Docker's own files come and go.
 _SURVEY = r"""
 find /etc /run /dev /usr/libexec /usr/lib/systemd /usr/bin /var/lib /var/log /var/spool /sys/fs/cgroup \
@@ -43,6 +44,15 @@ class Host(Pool):
     def survey(self):
         return set(self.sh("sh", stdin=_SURVEY.encode()).splitlines())
 
+    def assert_only_ledgers_are_new(self, before):
+        def new():
+            ledgers = "/var/lib/condor_qacct", f"{_LEDGERS}/ledger.", f"{_LEDGERS}/connections."
+            return {thing for thing in self.survey() ^ before if not thing.startswith(ledgers)} - {_LEDGERS}
+
+        with contextlib.suppress(AssertionError):
+            self.wait("Docker to tidy up", lambda: not new(), seconds=5)
+        assert not sorted(new())
+
     def probe(self, target=""):
         """The exit status of `doctor --probe`, and the level and text of each of its steps."""
         done = self.attempt(f"condor_docker_net doctor --json --probe {target}")
@@ -64,8 +74,3 @@ def stock_pool(*options):
         near.disconnect()
         far.disconnect()
         sandbox("down", check=True)
-
-
-def besides_ledgers(things):
-    ledgers = ("/var/lib/condor_qacct", "/var/lib/condor_docker_net/ledger.", "/var/lib/condor_docker_net/connections.")
-    return {thing for thing in things if not thing.startswith(ledgers) and thing != "/var/lib/condor_docker_net"}

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from harness import CHECKOUT, CONFIG_D, MB, PAUSE, PORT, assert_carried, get
-from sites import besides_ledgers, stock_pool
+from sites import stock_pool
 
 from condor_docker_net import __version__
 
@@ -98,6 +98,6 @@ def test_the_deb_is_installed_tried_upgraded_and_removed_under_systemd(tmp_path)
             assert job.output() == "done\n"
 
         print(node.sh("dpkg --purge condor-docker-net"))
-        assert besides_ledgers(node.survey()) == before
+        node.assert_only_ledgers_are_new(before)
         assert node.attempt(f"test -e /{HOME}").returncode
         assert len(node.ledger()) == len(node.ledger(path="/var/lib/condor_qacct/ledger.sqlite")) - 1 == 2

@@ -13,13 +13,13 @@ from types import SimpleNamespace
 import debian
 import pytest
 from harness import CHECKOUT, CONFIG_D, IDLE, LIBEXEC, MB, PAUSE, PORT, WHO, assert_carried, get
-from sites import besides_ledgers, stock_pool
+from sites import stock_pool
 
 from condor_docker_net import __version__
 
 UNIVERSES = ("vanilla", "docker")
 VENV = "/srv/venv"
-PIP = f"PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/shipped/wheels python3 -m pip --python {VENV} install -q --no-compile"
+PIP = f"PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/shipped/wheels {VENV}/bin/pip install -q --no-compile"
 NEXT = f"{__version__}.post1"
 TRIAL = f"{CONFIG_D}/60-trial"
 
@@ -32,7 +32,7 @@ def _wheels(folder, python):
     machine = platform.machine()
     platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux2014", "manylinux_2_28", "manylinux_2_34")]
     target = "--only-binary=:all:", f"--python-version={python}", *platforms
-    subprocess.run([*pip, "download", "-d", folder, *target, *folder.glob("*.whl"), *builders, "pip"], check=True)
+    subprocess.run([*pip, "download", "-d", folder, *target, *folder.glob("*.whl"), *builders], check=True)
 
 
 def _repository(folder):
@@ -68,8 +68,7 @@ def site(tmp_path_factory):
 
 
 def pip_install(host, what):
-    environment = "PYTHONPATH=$(echo /opt/shipped/wheels/pip-*.whl) PATH=/opt/shipped/bin:$PATH"
-    host.sh(f"python3 -m venv --without-pip {VENV}; {environment} {PIP} {what}")
+    host.sh(f"test -d {VENV} || python3 -m venv {VENV}; PATH=/opt/shipped/bin:$PATH {PIP} {what}")
     host.sh(f"ln -sf {VENV}/bin/condor_docker_net {VENV}/bin/condor_qacct /usr/local/bin")
 
 
@@ -171,6 +170,14 @@ def test_an_upgrade_from_a_git_url_keeps_running_jobs_links_and_totals(site):
     assert ep.attempt(f"pgrep -f '{LIBEXEC}/[c]ron'").stdout != old[2]
 
 
+def test_setup_restarts_the_daemon_for_other_code_of_the_same_version_and_only_then(site):
+    assert "restarted" not in site.ep.sh("condor_docker_net setup")
+    site.ep.sh(f"echo >>$(echo {VENV}/lib/*/site-packages/condor_docker_net/daemon/life.py)")
+    old = site.ep.daemon_pid()
+    assert "restarted the daemon" in site.ep.sh("condor_docker_net setup")
+    assert site.ep.daemon_pid() not in ("", old)
+
+
 def test_a_removal_that_times_out_removes_nothing_and_can_be_called_off(site):
     done = site.ep.attempt("condor_docker_net setup --remove --timeout 0.1")
     assert done.returncode == 1 and "jobs are still running after 0.1 s: 2" in done.stderr
@@ -200,7 +207,7 @@ def test_a_removal_lets_running_jobs_finish_and_leaves_only_the_ledgers(site):
         assert "NetworkIn" not in job.succeeded() and "198.18." not in job.output()
     assert not [name for name in ap.machine() if "DockerNet" in name or "Bandwidth" in name]
     for host in (ep, ap):
-        assert besides_ledgers(host.survey()) == site.before[host]
+        host.assert_only_ledgers_are_new(site.before[host])
         assert host.sh("condor_docker_net setup --remove") == "nothing to remove\n"
     for job in site.running:
         assert_carried(on(ep, job).records()[0]["network_in"], 2 * MB)
