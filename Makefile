@@ -17,6 +17,7 @@ demo: | python  ## run a vanilla and a Docker job on a throwaway pool
 	sandbox/demo
 
 test: lint  ## lint, unit tests, the pool tests on HTCondor 25, and the main path on 23
+	@command -v git >/dev/null || { $(APT_INSTALL) git; }
 	$(PYTEST) -m "not faults"
 	$(PYTEST) tests/pool --pool 23 -m "core and not faults"
 

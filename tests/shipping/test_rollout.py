@@ -10,7 +10,6 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import debian
 import pytest
 from harness import CHECKOUT, CONFIG_D, IDLE, LIBEXEC, MB, PAUSE, PORT, WHO, assert_carried, get
 from sites import stock_pool
@@ -18,21 +17,23 @@ from sites import stock_pool
 from condor_docker_net import __version__
 
 UNIVERSES = ("vanilla", "docker")
-VENV = "/srv/venv"
+VENV = "/opt/venv"  # which both hosts see
 PIP = f"PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/shipped/wheels {VENV}/bin/pip install -q --no-compile"
 NEXT = f"{__version__}.post1"
 TRIAL = f"{CONFIG_D}/60-trial"
 
 
-def _wheels(folder, python):
-    """Ours, and for the pool's Python all that it and its build declare."""
-    pip = sys.executable, "-m", "pip", "--quiet"
-    subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, CHECKOUT], check=True)
+def _pip(*words):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *words], check=True)
+
+
+def _dependencies(folder, python):
+    """For the pool's Python, all that the wheel in `folder` and its build declare."""
     builders = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["build-system"]["requires"]
     machine = platform.machine()
     platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux2014", "manylinux_2_28", "manylinux_2_34")]
     target = "--only-binary=:all:", f"--python-version={python}", *platforms
-    subprocess.run([*pip, "download", "-d", folder, *target, *folder.glob("*.whl"), *builders], check=True)
+    _pip("download", "-d", folder, *target, *folder.glob("*.whl"), *builders)
 
 
 def _repository(folder):
@@ -56,20 +57,28 @@ def _repository(folder):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     shipped = tmp_path_factory.mktemp("shipped")
-    _repository(shipped / "repository")
-    git = debian.unpack("git", tmp_path_factory.mktemp("git"))
-    (shipped / "bin").mkdir()
-    shutil.copy(git / "usr/bin/git", shipped / "bin")
-    (shipped / "bin/git-upload-pack").symlink_to("git")
-    with stock_pool("--two-hosts") as (ep, ap):
-        _wheels(shipped / "wheels", ep.sh("python3 -c 'import platform; print(platform.python_version())'").strip())
+
+    def prepare():
+        _pip("wheel", "--no-deps", "-w", shipped / "wheels", CHECKOUT)
+        _repository(shipped / "repository")
+        (shipped / "bin").mkdir()
+        shutil.copy(shutil.which("git"), shipped / "bin")  # the pool has none
+        (shipped / "bin/git-upload-pack").symlink_to("git")
+
+    threads = ThreadPoolExecutor()
+    preparing = threads.submit(prepare)
+    with threads, stock_pool("--two-hosts") as (ep, ap):
+        preparing.result()
+        python = ep.sh("python3 -c 'import platform; print(platform.python_version())'").strip()
+        downloading = threads.submit(_dependencies, shipped / "wheels", python)
+        ep.sh(f"python3 -m venv {VENV}")
+        downloading.result()
         ep.copy(shipped, "/opt/shipped")
         yield SimpleNamespace(ep=ep, ap=ap, before={host: host.survey() for host in (ep, ap)})
 
 
 def pip_install(host, what):
-    host.sh(f"test -d {VENV} || python3 -m venv {VENV}; PATH=/opt/shipped/bin:$PATH {PIP} {what}")
-    host.sh(f"ln -sf {VENV}/bin/condor_docker_net {VENV}/bin/condor_qacct /usr/local/bin")
+    host.sh(f"PATH=/opt/shipped/bin:$PATH {PIP} {what}")
 
 
 def on(host, job):
@@ -81,9 +90,10 @@ def on(host, job):
 
 def test_a_wheel_installs_and_each_host_gets_its_own_part(site):
     site.ep.write(TRIAL, "DOCKER_NET_OPT_IN = true\n")
+    pip_install(site.ep, "/opt/shipped/wheels/condor_docker_net-*.whl")
 
     def install(host):
-        pip_install(host, "/opt/shipped/wheels/condor_docker_net-*.whl")
+        host.sh(f"ln -s {VENV}/bin/condor_docker_net {VENV}/bin/condor_qacct /usr/local/bin")
         host.sh("condor_docker_net setup")
         return host.sh(f"cd {CONFIG_D}; ls *docker_net*").split()
 
