@@ -98,7 +98,7 @@ class Settings:
     opt_in: bool = _knob(
         "false", spelling.boolean, "for a trial: take only jobs with +WantDockerNet = true, and leave the others alone"
     )
-    update_interval: float = _knob("15 s", spelling.duration, "time between live updates of a job's totals")
+    update_interval: float = _knob("15 s", spelling.duration, "time between samples of a job's totals")
     ledger: Path = _knob(str(places.NODE_LEDGER), spelling.absolute_path, "the node's ledger, on a local disk")
     ap_ledger: Path = _knob(
         str(places.AP_LEDGER),

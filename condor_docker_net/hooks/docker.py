@@ -1,6 +1,5 @@
 """DOCKER: the starter's docker command, with our network and cgroup parent added to `create`."""
 
-import os
 import sys
 import time
 
@@ -12,7 +11,7 @@ _TRIAL_SECONDS = 30  # systemd's socket accepts even while the daemon cannot sta
 
 
 def main() -> int:
-    arguments = [os.fsencode(word) for word in sys.argv[1:]]
+    arguments = [process.to_bytes(word) for word in sys.argv[1:]]
     site = Site()
     program = site.knob(b"DOCKER")
     docker = [b"/usr/bin/sudo", program[5:].strip()] if program.startswith(b"sudo ") else [program]
@@ -27,7 +26,7 @@ def main() -> int:
     try:
         process.become([*docker, *arguments], environment)
     except OSError as error:
-        process.complain(f"cannot execute {os.fsdecode(docker[0])}: {error.strerror}")
+        process.complain(f"cannot execute {process.to_text(docker[0])}: {error.strerror}")
     return 127
 
 
