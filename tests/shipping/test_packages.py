@@ -83,8 +83,7 @@ def test_the_deb_is_installed_tried_upgraded_and_removed_under_systemd(tmp_path)
         )
         for job in jobs:
             job.scratch()
-        assert "NetworkIn" not in left_out.succeeded() and left_out.output() == "300\n"
-        assert [level for level, _ in node.probe(f"far:{PORT}")[1]] == ["ok"] * 3
+        _, probed = node.probe(f"far:{PORT}")
 
         assert f"restarted the daemon, which was version {__version__}" in node.sh("dpkg -i /srv/debs/next.deb")
         node.wait("the new version", lambda: node.machine().get("DockerNetVersion") == NEXT)
@@ -97,7 +96,10 @@ def test_the_deb_is_installed_tried_upgraded_and_removed_under_systemd(tmp_path)
             assert_carried(job.succeeded()["NetworkIn"], 4 * MB)
             assert job.output() == "done\n"
 
+        node.wait("the starters to exit", lambda: node.attempt("pgrep -x condor_starter").returncode)
         print(node.sh("dpkg --purge condor-docker-net"))
         node.assert_only_ledgers_are_new(before)
         assert node.attempt(f"test -e /{HOME}").returncode
-        assert len(node.ledger()) == len(node.ledger(path="/var/lib/condor_qacct/ledger.sqlite")) - 1 == 2
+        assert sorted(run["cluster"] for run in node.ledger()) == [job.cluster for job in jobs]
+        assert [level for level, _ in probed] == ["ok"] * 3
+        assert "NetworkIn" not in left_out.succeeded() and left_out.output() == "300\n"
