@@ -173,6 +173,10 @@ class Parent:
         return names
 
 
+def weight_of(cpus: int) -> int:
+    return min(100 * cpus, 10_000)  # HTCondor's own scale, and the kernel's limit
+
+
 def _tree(top: str | Path) -> list[str]:
     """A cgroup and all below it, deepest first. Its count of links tells if it has children."""
     try:

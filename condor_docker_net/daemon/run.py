@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .. import paths
+from ..cgroups.parent import weight_of
 from ..condor import attributes
 from ..condor.chirp import Endpoint
 from ..devices import Mount
@@ -144,7 +145,7 @@ class Run:
 
     @property
     def cpu_weight(self) -> int:
-        return min(100 * self.job.cpus, 10_000)  # HTCondor's own scale, and the kernel's limit
+        return weight_of(self.job.cpus)
 
     def add_gap(self, gap: str) -> None:
         if gap not in self.gaps and len(self.gaps) < _MAX_GAPS:

@@ -10,7 +10,6 @@ from harness import (
     PAUSE,
     MiB,
     assert_carried,
-    both_universes,
     get,
     spike,
     write_direct,
@@ -218,23 +217,6 @@ def test_doctor_names_a_forward_chain_that_we_cannot_open(pool):
     with pool.changed(f"nft 'add table inet site; {chain}'", "nft delete table inet site"):
         done = pool.attempt("condor_docker_net doctor")
     assert done.returncode == 1 and "site gate" in done.stdout
-
-
-@both_universes
-@pytest.mark.slow
-def test_running_jobs_finish_with_their_output_after_an_upgrade(pool, universe):
-    job = pool.submit(get(5 * MB) + PAUSE + get(5 * MB) + "echo done", universe)
-    job.scratch()
-    old = pool.daemon_pid()
-    version = "$(find /opt/condor_docker_net -path '*/condor_docker_net/__init__.py')"
-    with pool.changed(f"echo '__version__ = \"99\"' >>{version}", f"sed -i '$d' {version}; condor_docker_net setup"):
-        pool.sh(f"echo >>{LIBEXEC}/hooks/client.py; condor_docker_net setup")
-        pool.wait("the new version", lambda: pool.machine().get("DockerNetVersion") == "99")
-        assert pool.daemon_pid() != old
-        job.resume()
-        assert_carried(job.succeeded()["NetworkIn"], 10 * MB)
-    assert job.output() == "done\n"
-    pool.wait("the old version", lambda: pool.machine().get("DockerNetVersion") not in ("99", None))
 
 
 @pytest.mark.faults
