@@ -22,10 +22,7 @@ _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1, 60
 
 def pause(node: Node, error: Error) -> None:
     """Keep bridged jobs away for a while, or they would match here again at once. Other jobs are still welcome."""
-    node.warnings.set("bridge", f"no bridged job starts here for now: {error}")
-    if node.bridge_timer:
-        node.bridge_timer.cancel()
-    node.bridge_timer = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, node.warnings.set, "bridge", None)
+    node.warnings.set_for(_PAUSE_SECONDS, "bridge", f"no bridged job starts here for now: {error}")
 
 
 async def plan_link(node: Node, run: Run) -> links.Link:

@@ -61,9 +61,7 @@ async def check_namespaces(node: Node) -> None:
 async def after_failure(node: Node, run: Run, reason: str) -> None:
     """An evicted job would match here again at once. Only our own test decides, as a job can fake a failure."""
     if run.is_container:
-        node.problems.set("docker", f"cannot connect Docker jobs: {reason}")
-        await asyncio.sleep(_PAUSE_SECONDS)
-        node.problems.set("docker", None)
+        node.problems.set_for(_PAUSE_SECONDS, "docker", f"cannot connect Docker jobs: {reason}")
     elif time.monotonic() - node.probed > 1:
         node.probed = time.monotonic()
         await check_namespaces(node)

@@ -31,6 +31,7 @@ class Findings:
 
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def set(self, topic: str, text: str | None) -> None:
         if text and text != self._texts.get(topic):
@@ -38,6 +39,13 @@ class Findings:
             self._texts[topic] = text
         elif not text and (old := self._texts.pop(topic, None)):
             log.info("no longer: %s", old)
+
+    def set_for(self, seconds: float, topic: str, text: str) -> None:
+        """For what only the next job can show to be mended."""
+        self.set(topic, text)
+        if timer := self._timers.get(topic):
+            timer.cancel()
+        self._timers[topic] = asyncio.get_running_loop().call_later(seconds, self.set, topic, None)
 
     def __contains__(self, topic: str) -> bool:
         return topic in self._texts
@@ -69,7 +77,6 @@ class Node:
         self.last_address: str | None = None
         self.last_bridged_address: str | None = None
         self.bridges: set[str] = set()  # that jobs have used
-        self.bridge_timer: asyncio.TimerHandle | None = None
         self.used_slots: set[str] = set()
         self.cgroup_bases: set[PurePosixPath] = set()
         self.probed = 0.0

@@ -17,6 +17,7 @@ from .run import Run
 log = logging.getLogger(__name__)
 
 _DNS_PORT = 53
+_PAUSE_SECONDS = 60
 
 
 async def reserve_link(node: Node, run: Run) -> None:
@@ -43,7 +44,11 @@ async def make_link(node: Node, run: Run, namespace: Path | None) -> links.Link:
     if links.exists(link.name):
         await asyncio.to_thread(delete_link, run)
     await asyncio.to_thread(links.create, link, f"job {run.job}", namespace)
-    await enforcing.apply(run)
+    try:
+        await enforcing.apply(run)
+    except Error as error:  # the node's fault, such as a kernel module that it lacks
+        node.problems.set_for(_PAUSE_SECONDS, "policy", f"cannot enforce a job's network policy: {error}")
+        raise
     if link.bridge:
         if link.bridge not in node.bridges:
             node.bridges.add(link.bridge)

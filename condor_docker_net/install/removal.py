@@ -10,9 +10,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .. import paths
-from ..accounting import exports, places
+from ..accounting import exports
 from ..accounting.ledger import Ledger
-from ..condor import knobs
+from ..condor import knobs, places
 from ..errors import Error
 from ..hooks import protocol
 from ..ingest import service

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from ..system import run_program
 from ..values import Policy, Rule
+from .firewall import REFUSED_MARK
 from .links import Link
 
 _FAMILIES = {4: "ip", 6: "ip6"}
@@ -57,7 +58,7 @@ def render(link: Link, policy: Policy, used: int) -> str:
     parts = [
         *(f"counter n_{name} {{ }}" for name in counters),
         *([f"quota allowance {{ over {policy.quota} bytes used {used} bytes }}"] if policy.quota else []),
-        _chain("refuse", [_count(DENIED), "reject with tcp reset", "reject with icmpx admin-prohibited", "drop"]),
+        _chain("refuse", [_count(DENIED), "drop" if link.bridge else f"meta mark set {REFUSED_MARK} accept"]),
         _chain("egress_rules", _egress(policy.egress)),
         _chain("from_job", from_job, f'ingress device "{link.name}"'),
         _chain("to_job", to_job, f'egress device "{link.name}"'),

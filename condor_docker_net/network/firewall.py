@@ -12,6 +12,8 @@ from .netlink import NETLINK_NETFILTER
 
 TABLE = "condor_docker_net"
 NFNLGRP_NFTABLES = 7
+# A job's own table marks what it denies, and we answer here. Debian's kernel cannot reject at an interface.
+REFUSED_MARK = "0x63646e01"
 _JOBS = f'"{PREFIX}*"'
 
 
@@ -24,6 +26,12 @@ class Plan:
 
 
 def render(plan: Plan) -> str:
+    guards = [
+        f"iifname != {_JOBS} accept",
+        "fib saddr . iif oif 0 drop",
+        f"meta mark {REFUSED_MARK} reject with tcp reset",
+        f"meta mark {REFUSED_MARK} reject with icmpx admin-prohibited",
+    ]
     forward = [
         f"iifname {_JOBS} tcp flags & (syn | rst) == syn tcp option maxseg size set rt mtu",
         f"oifname {_JOBS} ct status dnat accept",
@@ -50,7 +58,7 @@ def render(plan: Plan) -> str:
                 "type inet_service : ipv4_addr . inet_service",
                 [f"elements = {{ {elements} }}"] if elements else [],
             ),
-            _chain("spoofing", "filter", "prerouting", -300, [f"iifname {_JOBS} fib saddr . iif oif 0 drop"]),
+            _chain("guards", "filter", "prerouting", -300, guards),
             _chain("inbound", "nat", "prerouting", -100, [publish]),
             _chain("isolation", "filter", "forward", 0, forward),
             _chain("outbound", "nat", "postrouting", 100, [f"iifname {_JOBS} masquerade"]),
