@@ -36,7 +36,6 @@ class Universe(IntEnum):
     """HTCondor's numbers for the universes that we treat specially. Docker and container jobs are vanilla."""
 
     VANILLA = 5
-    PARALLEL = 11
     VM = 13
 
 

@@ -14,7 +14,20 @@ from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
 from ..errors import Error
 from ..network import firewall, links, namespaces, uplink
-from . import adopting, allocating, containers, enforcing, health, journal, life, owing, processes, recording, wiring
+from . import (
+    adopting,
+    allocating,
+    containers,
+    ending,
+    enforcing,
+    health,
+    journal,
+    life,
+    owing,
+    processes,
+    recording,
+    wiring,
+)
 from .node import Node
 from .run import Run
 
@@ -82,7 +95,7 @@ async def keep_house(node: Node) -> None:
             await recording.record(node, list(node.runs.values()) if due else ended)
             for run in ended:
                 if not run.lock.locked():
-                    node.spawn(life.settle(node, run))
+                    node.spawn(ending.settle(node, run))
             if "namespaces" in node.problems:
                 await health.check_namespaces(node)
             if now - swept >= _SLOW_SECONDS or "firewall" in node.problems:

@@ -16,7 +16,21 @@ from ..cgroups.layout import cgroups_of
 from ..condor import attributes, spelling
 from ..errors import BadRequest, CannotServe, Error
 from ..hooks import protocol
-from . import containers, enforcing, guests, health, journal, life, meter, processes, slots, tracking, trial, vanilla
+from . import (
+    containers,
+    ending,
+    enforcing,
+    guests,
+    health,
+    journal,
+    life,
+    meter,
+    processes,
+    slots,
+    tracking,
+    trial,
+    vanilla,
+)
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -243,8 +257,8 @@ async def _finish(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     run = _run_of_hook(node, peer)
     if any(path.is_relative_to(PurePosixPath(run.cgroup)) for path in cgroups_of(peer.pid).values()):
         raise Error("a job cannot finish its own run")
-    finishing = node.spawn(life.finish(node, run))
-    finishing.add_done_callback(lambda _: node.spawn(life.settle(node, run)))
+    finishing = node.spawn(ending.finish(node, run))
+    finishing.add_done_callback(lambda _: node.spawn(ending.settle(node, run)))
     await asyncio.wait([finishing], timeout=_FINISH_SECONDS)  # PostCmd has no timeout of its own
     return Reply(protocol.OK)
 
