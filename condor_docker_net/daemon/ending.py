@@ -1,4 +1,4 @@
-"""A run's end: its final totals, and then the clean-up. Each step is safe to repeat, because a crash may have cut it short."""
+"""A run's end: its final totals, then the clean-up. Each step is safe to repeat, as a crash may cut it short."""
 
 import asyncio
 import logging

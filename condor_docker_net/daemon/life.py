@@ -1,4 +1,4 @@
-"""A run's beginning, and what becomes of one that cannot go on. Each step is safe to repeat, because a crash may have cut it short."""
+"""A run's beginning, and what becomes of one that cannot go on. Each step is safe to repeat."""
 
 import asyncio
 import contextlib
