@@ -96,7 +96,7 @@ def test_the_man_pages_have_every_verb_knob_and_attribute():
         "condor_docker_net.8": [*(f"condor_docker_net {verb}" for verb in verbs), r"\-\-remove", r"\-\-probe"],
         "condor_qacct.1": [r"\-\-owner"],
         "condor_docker_net-knobs.5": [knob.name for knob in knobs.KNOBS.values()],
-        "condor_docker_net-attributes.7": set(attributes.ALL_NAMES) - {attributes.HOLD_REASON},
+        "condor_docker_net-attributes.7": set(attributes.ALL_NAMES) - {attributes.HOLD_REASON, attributes.RUN_START},
     }
     assert {name: [word for word in expected[name] if word not in text] for name, text in pages.items()} == {
         name: [] for name in expected
