@@ -1,7 +1,9 @@
 import argparse
 import os
 import platform
+import sys
 import time
+import traceback
 from pathlib import Path
 
 from . import accuracy, crowd, pool, starting
@@ -23,7 +25,8 @@ def stolen() -> tuple[int, int]:
     return ticks[7], sum(ticks)
 
 
-def main() -> None:
+def main() -> int:
+    status = 0
     parser = argparse.ArgumentParser(prog="make bench PARTS=")
     parser.add_argument("parts", nargs="*", choices=PARTS)
     parts = parser.parse_args().parts or PARTS
@@ -32,9 +35,15 @@ def main() -> None:
     for part in parts:
         before, began = stolen(), time.monotonic()
         print(f"\n{part}")
-        PARTS[part]()
+        try:
+            PARTS[part]()
+        except Exception:  # the other parts are still worth having
+            traceback.print_exc()
+            status = 1
+            pool.settle()
         lost, total = (new - old for new, old in zip(stolen(), before, strict=True))
         print(f"  (took {time.monotonic() - began:.0f} s; the hypervisor kept {lost / total:.0%} of the processors)")
+    return status
 
 
-main()
+sys.exit(main())

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -85,9 +86,9 @@ def watching() -> None:
         alone_, crowded_ = (seen[f"{key} ours"] / seen[f"{key} the host"] for seen in (alone, crowded))
         ratio(f"{what} over the host's, in the crowd beside alone", (crowded_ / alone_) ** power, 1.05)
 
-    pids = sh("pgrep -u alice -f '^/bin/sh /var/lib/condor/.*job.sh'").split()
+    pids = sh("pgrep -u alice -P $(pgrep -d, -x condor_starter)").split()
     command = [f"{PEERS}/prmon/bin/prmon", "-i", str(INTERVAL), "-p"]
-    prmons = [subprocess.Popen([*command, pid], cwd="/tmp", stdout=subprocess.DEVNULL) for pid in pids]
+    prmons = [subprocess.Popen([*command, pid], cwd=tempfile.mkdtemp(), stdout=subprocess.DEVNULL) for pid in pids]
     time.sleep(5)
     prmon = tell(f"prmon on {len(prmons)} jobs", _share_of_core(lambda: _named("prmon")), "% of a core")
     for child in prmons:

@@ -44,6 +44,8 @@ def plan(endpoint: str, ports: str, others: Iterable[Guest], mtu: int) -> Guest:
         raise Error(f"cannot publish the ports {ports[:100]!r}") from None
     except Error:
         raise Error(f"a job can run {addresses.capacity(_SUBNET)} containers at a time") from None
+    if not all(0 < number < 1 << 16 for port in published for number in (port.outer, port.inner)):
+        raise Error(f"cannot publish the ports {ports[:100]!r}")
     taken = {(port.protocol, port.outer) for other in others for port in other.ports}
     for port in published:
         if port.protocol not in ("tcp", "udp") or (port.protocol, port.outer) in taken:
