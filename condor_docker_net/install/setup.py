@@ -104,7 +104,9 @@ def _daemon(config: Config) -> str | None:
 def _restart_startd() -> Iterator[str]:
     """It reads its resources only as it starts. With jobs running that would drain the node: the admin's choice."""
     command = ("condor_restart", "-peaceful", "-startd")
-    running = {process.info["name"] for process in psutil.process_iter(["name"])}
+    # After a reconfig the startd runs a starter just to ask what it can do.
+    processes = (process.info for process in psutil.process_iter(["name", "cmdline"]))
+    running = {process["name"] for process in processes if "-classad" not in (process["cmdline"] or ())}
     if "condor_startd" not in running:
         return
     if "condor_starter" not in running:
