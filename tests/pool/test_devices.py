@@ -25,10 +25,13 @@ def devices(running_pool):
         ip -n far address add 10.77.$n.2/24 dev wire$n; ip -n far link set wire$n up
     done"""
     undo = f"{PIP} uninstall -qy fpga_plugin; rm -rf {CARDS} /opt/fpga; ip link del spare1; ip link del spare2"
+    # Only an idle startd is restarted, and the starter of a removed job outlives the job's place in the queue.
+    pool.wait("an idle node", lambda: pool.attempt("pgrep -x condor_starter").returncode)
     with pool.changed("\n".join([install, cards, wires]), undo), pool.configured(KNOBS, setup=True):
         pool.wait("the resources", lambda: pool.machine().get("TotalFpga") == 2)
         pool.wait_healthy()
         yield
+        pool.wait("an idle node", lambda: pool.attempt("pgrep -x condor_starter").returncode)
     pool.wait("the plain node", lambda: (ad := pool.machine()).get("DockerNetHealthy") and "TotalFpga" not in ad)
 
 
