@@ -19,7 +19,7 @@ demo: | python  ## run a vanilla and a Docker job on a throwaway pool
 
 test: lint  ## lint, unit tests, most pool tests on HTCondor 25, and the totals on 23
 	@command -v git >/dev/null || { $(APT_INSTALL) git; }
-	$(PYTEST) -m "not faults and (core or not slow)"
+	$(PYTEST) -m "not faults and not slow"
 	$(PYTEST) tests/pool --pool 23 -m smoke
 
 test-all: lint  ## all that needs no virtual machine

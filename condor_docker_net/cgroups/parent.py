@@ -118,8 +118,16 @@ class Parent:
         return int(text) if text else None
 
     def memory(self) -> Memory | None:
+        """The kernel adds a child's figures to its parent's lazily: a young parent can show 0 for two seconds."""
+        memory = self._memory_stat("")
+        if memory and not memory.anon:
+            below = (os.path.relpath(cgroup, self._file("memory", "")) for cgroup in _tree(self._file("memory", "")))
+            return max(filter(None, map(self._memory_stat, below)), key=lambda part: part.anon, default=memory)
+        return memory
+
+    def _memory_stat(self, child: str) -> Memory | None:
         keys = ("anon", "shmem", "file") if self.layout.is_v2 else ("total_rss", "total_shmem", "total_cache")
-        values = stats.parse_keyed(read_small(self._file("memory", "memory.stat")) or "", keys)
+        values = stats.parse_keyed(read_small(self._file("memory", f"{child}/memory.stat")) or "", keys)
         if not values.keys() >= set(keys):
             return None
         anon, shared, cache = (values[key] for key in keys)

@@ -73,6 +73,7 @@ def dnsmasq(pool, addresses="198.51.100.50,198.51.100.59"):
         yield lambda event: pool.sh("cat /tmp/dnsmasq.log").count(event)
 
 
+@pytest.mark.slow
 def test_leases_are_taken_renewed_across_a_restart_and_released(pool):
     with site_network(pool), pool.configured("DOCKER_NET_BRIDGE = site\nDOCKER_NET_MODE = bridge"):
         with dnsmasq(pool) as count:

@@ -61,6 +61,7 @@ END""",
     assert ours == stock and ad["ExitCode"] == stock_ad["ExitCode"] == 3
 
 
+@pytest.mark.parametrize("either_way_in", ["user", "privileged"], indirect=True)  # not slow: CI tries both here
 def test_a_short_job_is_exact_and_restarts_in_the_same_namespace(pool, either_way_in):
     job = pool.submit(
         get(5 * MB) + 'readlink /proc/self/ns/net >>steps; test "$(wc -l <steps)" = 2 || exit 85; uniq steps',
@@ -165,6 +166,7 @@ def test_an_interactive_job_has_a_counted_network(pool, either_way_in):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_containers_service_is_published_and_answers(pool):
     job = pool.submit(
         "busybox nc -ll -p 8080 -e busybox echo hello &\n" + PAUSE,
@@ -222,6 +224,7 @@ def test_bulk_transfers_run_both_ways_whatever_the_mtu(pool, mtu):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_ipv6_connects_at_once_and_the_node_keeps_its_advertised_route(pool):
     router = (
         "dnsmasq -k -C /dev/null -p 0 --pid-file= -l /dev/null --enable-ra --ra-param=eth0,600 -F 2001:db8:1::,ra-only"

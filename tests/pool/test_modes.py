@@ -29,6 +29,7 @@ def test_host_mode_counts_at_the_sockets_and_leaves_loopback_out(pool, universe)
     assert 10 * MiB <= ad["BlkioWriteBytes"] <= 11 * MiB
 
 
+@pytest.mark.slow
 def test_dockers_network_types_are_honoured_and_counted(pool):
     with (
         pool.changed("docker network create --subnet 198.19.9.0/24 site", "docker network rm site"),

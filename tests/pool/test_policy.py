@@ -63,6 +63,7 @@ def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_n
     greedy.succeeded()
 
 
+@pytest.mark.slow
 def test_root_throttles_a_running_job_and_lifts_the_limit(pool):
     job = pool.submit((PAUSE + both_ways(20 * MB)) * 2)
     job.scratch()

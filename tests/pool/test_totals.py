@@ -89,6 +89,7 @@ def test_a_container_universe_job_on_docker_is_counted(pool):
 
 
 @both_universes
+@pytest.mark.slow
 def test_an_idle_job_among_busy_ones_is_charged_nothing(pool, universe):
     idle = pool.submit(PAUSE, universe)
     idle.scratch()
@@ -116,6 +117,7 @@ while s.recv_into(room):
 
 
 @both_universes
+@pytest.mark.slow
 def test_a_small_job_inherits_nothing_from_a_big_one_in_its_slot(pool, universe):
     big_part = get(50 * MB) + write_direct(30) + spike(200)
     script = f'if test "$1" = 0; then\n{big_part}fi\n' + get(MB)

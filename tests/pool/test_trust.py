@@ -73,6 +73,7 @@ def test_root_does_not_connect_where_the_chirp_file_says(pool):
 
 
 @both_universes
+@pytest.mark.slow
 def test_nobody_but_the_node_reaches_a_job(pool, universe):
     target = pool.submit("busybox nc -ll -p 7000 -e busybox echo hello &\n" + PAUSE, universe)
     target.scratch()

@@ -16,6 +16,8 @@ from sites import stock_pool
 
 from condor_docker_net import __version__
 
+pytestmark = pytest.mark.slow
+
 UNIVERSES = ("vanilla", "docker")
 VENV = "/opt/venv"  # which both hosts see
 PIP = f"PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/shipped/wheels {VENV}/bin/pip install -q --no-compile"
