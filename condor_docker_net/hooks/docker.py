@@ -1,5 +1,6 @@
 """DOCKER: the starter's docker command, with our network and cgroup parent added to `create`."""
 
+import posix
 import sys
 import time
 
@@ -56,15 +57,18 @@ def _inspect(argv: list[bytes], environment: dict[bytes, bytes]) -> int:
 
     The starter holds a job whose container reports an error, but requeues one that it cannot inspect.
     """
-    import subprocess
-
-    done = subprocess.run(argv, env=environment, stdout=subprocess.PIPE)
-    for line in done.stdout.splitlines():
+    reader, writer = posix.pipe()  # `subprocess` would cost twice Python's own start
+    child = posix.posix_spawn(argv[0], argv, environment, file_actions=[(posix.POSIX_SPAWN_DUP2, writer, 1)])
+    posix.close(writer)
+    with open(reader, "rb") as pipe:
+        output = pipe.read()
+    status = posix.waitstatus_to_exitcode(posix.waitpid(child, 0)[1])
+    for line in output.splitlines():
         if line.startswith(b"DockerError") and _blames_network(line):
             process.complain(line.decode(errors="replace"))
             return 1
-    sys.stdout.buffer.write(done.stdout)
-    return done.returncode
+    sys.stdout.buffer.write(output)
+    return status
 
 
 def _blames_network(error: bytes) -> bool:

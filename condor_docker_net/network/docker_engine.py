@@ -1,6 +1,7 @@
 """What we ask of dockerd."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from ..errors import Error
 from ..hooks.protocol import DOCKER_NETWORK, REACH_LABEL, RUN_LABEL
 
 _TIMEOUT_SECONDS = 60
+_PID_FILE = "/var/run/docker.pid"
 _NAME = re.compile(r"/?[A-Za-z0-9][\w.-]{0,254}", re.ASCII)
 
 # What a container reaches through one of its networks.
@@ -28,6 +30,15 @@ def _engine(operation: str) -> Iterator[Any]:
 
 
 def cgroup_driver() -> str:
+    """Asked once for each dockerd, which starts several programs to answer."""
+    try:
+        return _cgroup_driver(os.stat(_PID_FILE).st_mtime_ns)
+    except FileNotFoundError:
+        return _cgroup_driver.__wrapped__(0)
+
+
+@functools.lru_cache(maxsize=1)
+def _cgroup_driver(dockerd_started: int) -> str:
     with _engine("ask dockerd for its cgroup driver") as api:
         return str(api.info()["CgroupDriver"])
 
