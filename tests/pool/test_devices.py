@@ -49,7 +49,7 @@ def card_logs(pool):
 @pytest.mark.core
 def test_two_jobs_get_different_devices_while_a_third_waits(pool, devices, either_way_in):
     script = (
-        'echo $FPGAS; cat /opt/fpga/$FPGAS/name; test -z "$(ls /opt/fpga/work)"; echo x >/opt/fpga/work/x\n'
+        'echo $FPGAS; cat /opt/fpga/$FPGAS/name; test -z "$(ls /opt/fpga/work)"; (cd /opt/fpga/work; : >x)\n'
         f"grep ' /opt/fpga/[ab] ro' /proc/self/mountinfo >&2\n{PAUSE}"
     )
     with card_logs(pool) as logs:

@@ -4,7 +4,6 @@ import gzip
 import os
 import shutil
 import subprocess
-import sys
 
 import pytest
 from harness import CHECKOUT, CONFIG_D, MB, PAUSE, PORT, assert_carried, get
@@ -50,7 +49,7 @@ def test_the_rpm_unpacks_into_a_working_program_with_the_debs_files(tmp_path):
 
     python = rpm / HOME / "bin/python"
     python.unlink()
-    python.symlink_to(os.path.realpath(sys.executable))
+    python.symlink_to("/usr/bin/python3")  # where the environment expects its interpreter
     where = "import condor_docker_net.daemon.main, classad2, docker, rich; print(classad2.__file__)"
     assert output(python, "-Ic", where).startswith(str(rpm))
     assert "USER_JOB_WRAPPER" in output(python, "-I", rpm / "usr/bin/condor_docker_net", "setup", "--dry-run")
