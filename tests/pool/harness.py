@@ -1,5 +1,6 @@
 """The pool's vocabulary, for tests. Every wait names what would make it pointless."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -274,7 +275,8 @@ class Pool:
     def assert_as_before(self, before):
         with contextlib.suppress(AssertionError):
             self.wait("the clean-up", lambda: self.inventory() == before, seconds=self.patience / 2)
-        assert self.inventory() == before
+        now, then = collections.Counter(self.inventory()), collections.Counter(before)
+        assert {"left behind": list(now - then), "gone": list(then - now)} == {"left behind": [], "gone": []}
 
 
 class Job:
