@@ -55,13 +55,7 @@ def of_jobs(jobs: Sequence[Mapping[str, Any]]) -> str:
     notes = []
     for job in sorted(jobs, key=lambda job: (job["ClusterId"], job["ProcId"])):
         name = f"{job['ClusterId']}.{job['ProcId']}"
-        rows.append(
-            [
-                name,
-                *(text(job[key]) for key in _TEXTS.values()),
-                *(size(job[key]) for key in _SIZES.values()),
-            ]
-        )
+        rows.append([name, *(text(job[key]) for key in _TEXTS.values()), *(size(job[key]) for key in _SIZES.values())])
         if "AdoptedCpuSeconds" in job:  # its share of the row above
             shares = (size(job.get("Adopted" + key)) for key in _SIZES.values())
             rows.append(["", "adopted:", f"{job['AdoptedCpuSeconds']:.1f} s of CPU", "", "", *shares])

@@ -11,20 +11,11 @@ from ..cgroups.parent import Parent
 from ..condor import attributes
 from ..errors import Error
 from ..network import links, namespaces
-from . import (
-    adopting,
-    bridging,
-    granting,
-    guests,
-    hook_running,
-    journal,
-    meter,
-    owing,
-    processes,
-    publishing,
-    recording,
-    wiring,
-)
+from . import journal, processes
+from .adopted import adopting, guests
+from .connecting import bridging, wiring
+from .counting import meter, publishing, recording
+from .extensions import granting, hook_running, owing
 from .node import Node
 from .run import Run
 

@@ -8,7 +8,7 @@ from .. import admin_hooks
 from ..condor import config, conflicts, knobs
 from ..errors import Error
 from ..network import addresses, probe, uplink
-from . import wiring
+from .connecting import wiring
 from .node import Node
 from .run import Run
 

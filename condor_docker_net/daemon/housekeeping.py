@@ -14,20 +14,11 @@ from ..cgroups import gate, naming, slices
 from ..cgroups.parent import Parent
 from ..errors import Error
 from ..network import firewall, links, namespaces, uplink
-from . import (
-    adopting,
-    allocating,
-    containers,
-    ending,
-    enforcing,
-    health,
-    journal,
-    life,
-    owing,
-    processes,
-    recording,
-    wiring,
-)
+from . import ending, health, journal, life, processes
+from .adopted import adopting
+from .connecting import containers, enforcing, wiring
+from .counting import recording
+from .extensions import allocating, owing
 from .node import Node
 from .run import Run
 

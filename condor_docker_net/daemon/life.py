@@ -14,16 +14,10 @@ from ..condor import ads, chirp, policy, postcmd
 from ..errors import Error
 from ..network import links
 from ..values import Policy, Universe
-from . import (
-    bridging,
-    ending,
-    journal,
-    owing,
-    processes,
-    publishing,
-    recording,
-    wiring,
-)
+from . import ending, journal, processes
+from .connecting import bridging, wiring
+from .counting import publishing, recording
+from .extensions import owing
 from .node import Node
 from .processes import Peer
 from .run import Run

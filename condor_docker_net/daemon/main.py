@@ -15,7 +15,10 @@ from .. import __version__, paths
 from ..cgroups import layout
 from ..errors import Error
 from ..network import docker_driver
-from . import endpoints, guests, health, housekeeping, recording, requests
+from . import health, housekeeping, requests
+from .adopted import guests
+from .connecting import endpoints
+from .counting import recording
 from .node import Node
 from .server import Server
 

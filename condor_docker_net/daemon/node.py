@@ -19,7 +19,7 @@ from ..errors import Error
 from ..network import namespaces
 from ..network.firewall import Firewall
 from ..network.uplink import Uplink
-from .duties import Duties
+from .extensions.duties import Duties
 from .run import Run
 
 log = logging.getLogger(__name__)

@@ -16,21 +16,10 @@ from ..cgroups.layout import cgroups_of
 from ..condor import attributes, spelling
 from ..errors import BadRequest, CannotServe, Error
 from ..hooks import protocol
-from . import (
-    containers,
-    ending,
-    enforcing,
-    guests,
-    health,
-    journal,
-    life,
-    meter,
-    processes,
-    slots,
-    tracking,
-    trial,
-    vanilla,
-)
+from . import ending, health, journal, life, processes, trial
+from .adopted import guests, tracking
+from .connecting import containers, enforcing, vanilla
+from .counting import meter, slots
 from .node import Node
 from .processes import Peer
 from .run import Run
@@ -88,12 +77,7 @@ async def _status(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
             meter.read_all(node, run)
             await asyncio.sleep(0)
         job = run.job
-        names = {
-            "GlobalJobId": job.global_id,
-            "ClusterId": job.cluster,
-            "ProcId": job.proc,
-            "Owner": job.owner,
-        }
+        names = {"GlobalJobId": job.global_id, "ClusterId": job.cluster, "ProcId": job.proc, "Owner": job.owner}
         place = {"Slot": job.slot, "Interface": run.link_name if run.link_ready else None}
         jobs.append(names | place | attributes.of_run(run.record()) | attributes.of_sample(run.rates, run.sampled))
     report = {"version": __version__, "problems": health.problems(node), "warnings": node.warnings.texts()}

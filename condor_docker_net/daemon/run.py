@@ -15,8 +15,8 @@ from ..network.dhcp import Lease
 from ..network.lending import Spare
 from ..network.relay import Relays
 from ..values import OUTSIDE, Job, Policy, Record, Usage
-from .adoption import Adopted
-from .duties import Duties
+from .adopted.adoption import Adopted
+from .extensions.duties import Duties
 
 log = logging.getLogger(__name__)
 

@@ -78,24 +78,15 @@ def _site(this: Host) -> Findings:
 def _cgroups(this: Host) -> Findings:
     found = layout.detect()
     if not found.is_v2:
-        yield (
-            WARNING,
-            "cgroup v1 does not charge buffered writes to the job; boot with cgroup v2 to count them",
-        )
+        yield (WARNING, "cgroup v1 does not charge buffered writes to the job; boot with cgroup v2 to count them")
         if layout.UNIFIED not in found.mounts:
             yield WARNING, "jobs in host mode get no network totals without cgroup v2; boot with it"
         return
     root = found.mounts[layout.UNIFIED]
     for name in sorted({"io", "memory"} - set((root / "cgroup.controllers").read_text().split())):
-        yield (
-            PROBLEM,
-            f"the cgroup controller {name} is off; remove cgroup_disable from the kernel's command line",
-        )
+        yield (PROBLEM, f"the cgroup controller {name} is off; remove cgroup_disable from the kernel's command line")
     if not any(root.glob("*/memory.peak")):
-        yield (
-            WARNING,
-            "this kernel has no memory.peak, so MemoryPeakBytes stays undefined; it came in Linux 5.19",
-        )
+        yield (WARNING, "this kernel has no memory.peak, so MemoryPeakBytes stays undefined; it came in Linux 5.19")
 
 
 def _namespaces(this: Host) -> Findings:
@@ -112,10 +103,7 @@ def _namespaces(this: Host) -> Findings:
         )
     else:
         needed = probe.exhausted_limit("user") or probe.try_entering("user")
-        yield (
-            OK,
-            "DOCKER_NET_ENTER = privileged works here; " + ("user would not" if needed else "so would user"),
-        )
+        yield (OK, "DOCKER_NET_ENTER = privileged works here; " + ("user would not" if needed else "so would user"))
 
 
 def _network(this: Host) -> Findings:
@@ -171,10 +159,7 @@ def _docker(this: Host) -> Findings:
 def _daemon(this: Host) -> Findings:
     report = status.fetch(f"systemctl start {files.SERVICE}" if this.has_systemd else "start HTCondor, which runs it")
     if report["version"] != __version__:
-        yield (
-            WARNING,
-            f"the daemon is version {report['version']}, not {__version__}; run condor_docker_net setup",
-        )
+        yield (WARNING, f"the daemon is version {report['version']}, not {__version__}; run condor_docker_net setup")
     yield from ((PROBLEM, text) for text in report["problems"])
     yield from ((WARNING, text) for text in report["warnings"])
 

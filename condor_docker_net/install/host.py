@@ -60,10 +60,7 @@ def _resources(configuration: Config) -> dict[str, str]:
 def roles(configuration: Config) -> set[str]:
     """What the host is, by the daemons that it runs; both, if that does not tell."""
     daemons = {name.upper() for name in configuration.words("DAEMON_LIST")}
-    return {role for role, daemon in (("ep", "STARTD"), ("ap", "SCHEDD")) if daemon in daemons} or {
-        "ep",
-        "ap",
-    }
+    return {role for role, daemon in (("ep", "STARTD"), ("ap", "SCHEDD")) if daemon in daemons} or {"ep", "ap"}
 
 
 def _has_packaged_units() -> bool:

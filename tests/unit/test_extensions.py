@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from condor_docker_net import paths
 from condor_docker_net.condor import ads, attributes
-from condor_docker_net.daemon import duties, journal
+from condor_docker_net.daemon import journal
+from condor_docker_net.daemon.extensions import duties
 from condor_docker_net.devices import Runtime, calling
 from condor_docker_net.errors import Error
 from condor_docker_net.hooks import docker_proxy

@@ -6,14 +6,15 @@ import time
 from collections.abc import Collection
 from dataclasses import replace
 
-from ..accounting import exports, series
-from ..accounting.ledger import Ledger
-from ..condor import places
-from ..errors import Error
-from ..values import Record
-from . import journal, metrics, tracing
-from .node import Node
-from .run import Run
+from ...accounting import exports, series
+from ...accounting.ledger import Ledger
+from ...condor import places
+from ...errors import Error
+from ...values import Record
+from .. import journal
+from ..node import Node
+from ..run import Run
+from . import metrics, tracing
 
 MAX_WAITING_RECORDS = 1000
 _ABANDONED = "the node restarted during the run: totals end at the last sample"

@@ -3,13 +3,13 @@
 import contextlib
 import time
 
-from ..cgroups import devices
-from ..cgroups.parent import Parent
-from ..network import filter_counters, filters, guests, lending, links, namespaces, socket_counters
-from ..values import NO_TRAFFIC, Usage
-from . import processes
-from .node import Node
-from .run import Run
+from ...cgroups import devices
+from ...cgroups.parent import Parent
+from ...network import filter_counters, filters, guests, lending, links, namespaces, socket_counters
+from ...values import NO_TRAFFIC, Usage
+from .. import processes
+from ..node import Node
+from ..run import Run
 
 _NOTICEABLE_BYTES = 1 << 20
 _ENTERING_SECONDS = 10

@@ -10,17 +10,19 @@ import socket
 import time
 from collections import Counter
 
-from .. import paths
-from ..cgroups import moving
-from ..errors import Error
-from ..hooks import protocol
-from ..network import docker_engine, guests, namespaces
-from ..network.links import Link
-from . import adopting, containers, journal, processes
-from .node import Node
-from .processes import Peer
-from .run import Run
-from .server import Reply, accepted
+from ... import paths
+from ...cgroups import moving
+from ...errors import Error
+from ...hooks import protocol
+from ...network import docker_engine, guests, namespaces
+from ...network.links import Link
+from .. import journal, processes
+from ..connecting import containers
+from ..node import Node
+from ..processes import Peer
+from ..run import Run
+from ..server import Reply, accepted
+from . import adopting
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from ..errors import BadRequest, CannotServe, Error
-from ..hooks.protocol import HOLD_MARK
-from ..network.links import Link
-from . import containers, guests, hook_running, journal, life, wiring
-from .node import Node
+from ...errors import BadRequest, CannotServe, Error
+from ...hooks.protocol import HOLD_MARK
+from ...network.links import Link
+from .. import journal, life
+from ..adopted import guests
+from ..extensions import hook_running
+from ..node import Node
+from . import containers, wiring
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import paths
-from ..devices import Launch, Runtime
-from ..errors import Error
-from ..structure import rebuild
-from ..system import replace_file
-from ..values import Job
+from ... import paths
+from ...devices import Launch, Runtime
+from ...errors import Error
+from ...structure import rebuild
+from ...system import replace_file
+from ...values import Job
 
 VERSION = 1
 NEW, UNDER_WAY, DONE = "new", "under way", "done"

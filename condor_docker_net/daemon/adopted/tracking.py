@@ -8,18 +8,20 @@ import contextlib
 from collections.abc import AsyncIterator
 from pathlib import PurePosixPath
 
-from .. import paths
-from ..cgroups import moving
-from ..cgroups.parent import Parent
-from ..errors import Error
-from ..hooks import protocol
-from ..network import docker_engine, namespaces
-from . import adopting, journal, processes, vanilla
+from ... import paths
+from ...cgroups import moving
+from ...cgroups.parent import Parent
+from ...errors import Error
+from ...hooks import protocol
+from ...network import docker_engine, namespaces
+from .. import journal, processes
+from ..connecting import vanilla
+from ..node import Node
+from ..processes import Peer
+from ..run import Run
+from ..server import Reply
+from . import adopting
 from .adoption import Adoption
-from .node import Node
-from .processes import Peer
-from .run import Run
-from .server import Reply
 
 _ROUNDS = 20  # of looking for children that were born while their parents were moved
 _HELD_MEMORY = "memory that an adopted process already held is not counted"

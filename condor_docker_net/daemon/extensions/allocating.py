@@ -6,14 +6,15 @@ import logging
 import time
 from collections.abc import Mapping
 
-from .. import paths
-from ..devices import Allocation, Runtime, calling
-from ..errors import CannotServe, Error
-from ..system import replace_file, run_program
-from . import children, granting, journal
+from ... import paths
+from ...devices import Allocation, Runtime, calling
+from ...errors import CannotServe, Error
+from ...system import replace_file, run_program
+from .. import journal
+from ..node import Node
+from ..run import Run
+from . import children, granting
 from .duties import DONE, UNDER_WAY, Duties, Loan
-from .node import Node
-from .run import Run
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .. import __version__
-from ..condor import places
-from ..system import replace_file
-from ..values import Record, Usage
-from . import health
-from .node import Node
+from ... import __version__
+from ...condor import places
+from ...system import replace_file
+from ...values import Record, Usage
+from .. import health
+from ..node import Node
 
 PREFIX = "condor_docker_net"
 LABELS = ("job_id", "schedd", "owner", "group", "slot", "mode")  # Prometheus keeps `job` for itself

@@ -6,13 +6,15 @@ import socket
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from pathlib import Path
 
-from ..cgroups.layout import UNIFIED
-from ..errors import Error
-from ..network import addresses, bridges, firewall, forwarding, hostnames, iptables, links, relay, socket_counters
-from ..values import Usage
-from . import bridging, enforcing, journal, meter
-from .node import Node
-from .run import Run
+from ...cgroups.layout import UNIFIED
+from ...errors import Error
+from ...network import addresses, bridges, firewall, forwarding, hostnames, iptables, links, relay, socket_counters
+from ...values import Usage
+from .. import journal
+from ..counting import meter
+from ..node import Node
+from ..run import Run
+from . import bridging, enforcing
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from ..errors import Error
-from . import processes
+from ...errors import Error
+from .. import processes
 from .duties import Duties
 
 MAX_OUTPUT_BYTES = 1 << 20

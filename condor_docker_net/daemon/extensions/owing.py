@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .. import admin_hooks
-from ..accounting.ledger import Ledger
-from ..condor import ads, attributes
-from ..errors import CannotServe, Error
+from ... import admin_hooks
+from ...accounting.ledger import Ledger
+from ...condor import ads, attributes
+from ...errors import CannotServe, Error
+from ..node import Node
+from ..run import Run
 from . import allocating, children, duties, hook_running
 from .duties import Duties, Loan
-from .node import Node
-from .run import Run
 
 log = logging.getLogger(__name__)
 

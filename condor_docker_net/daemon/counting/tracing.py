@@ -8,12 +8,12 @@ import time
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from ..accounting.connections import Connection, Ends, Gap, Log
-from ..condor import places
-from ..errors import Error
-from ..network import conntrack
-from ..values import Job
-from .node import Node
+from ...accounting.connections import Connection, Ends, Gap, Log
+from ...condor import places
+from ...errors import Error
+from ...network import conntrack
+from ...values import Job
+from ..node import Node
 
 _BATCH = 500  # events between two turns of the event loop
 _BATCH_PAUSE_SECONDS = 0.03  # so that a flood takes a part of one core, and no more

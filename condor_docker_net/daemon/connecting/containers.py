@@ -4,14 +4,17 @@ import asyncio
 import time
 from pathlib import Path, PurePosixPath
 
-from ..cgroups import gate, naming, slices
-from ..cgroups.parent import Parent
-from ..devices import Runtime
-from ..hooks.protocol import DOCKER_NETWORK
-from ..network import docker_arguments, docker_engine, namespaces
-from . import allocating, granting, hook_running, journal, meter, publishing, wiring
-from .node import Node
-from .run import Run
+from ...cgroups import gate, naming, slices
+from ...cgroups.parent import Parent
+from ...devices import Runtime
+from ...hooks.protocol import DOCKER_NETWORK
+from ...network import docker_arguments, docker_engine, namespaces
+from .. import journal
+from ..counting import meter, publishing
+from ..extensions import allocating, granting, hook_running
+from ..node import Node
+from ..run import Run
+from . import wiring
 
 _START_SECONDS = 120
 _POLL_SECONDS = 0.005

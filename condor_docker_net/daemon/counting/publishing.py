@@ -5,10 +5,11 @@ import logging
 import math
 import time
 
-from ..condor import attributes, chirp
-from . import journal, meter, recording
-from .node import Node
-from .run import Run
+from ...condor import attributes, chirp
+from .. import journal
+from ..node import Node
+from ..run import Run
+from . import meter, recording
 
 log = logging.getLogger(__name__)
 

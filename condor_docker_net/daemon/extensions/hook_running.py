@@ -5,13 +5,14 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from .. import admin_hooks
-from ..condor import ads, attributes
-from ..errors import BadRequest, CannotServe, Error
-from . import children, journal
+from ... import admin_hooks
+from ...condor import ads, attributes
+from ...errors import BadRequest, CannotServe, Error
+from .. import journal
+from ..node import Node
+from ..run import Run
+from . import children
 from .duties import DONE, NEW, UNDER_WAY, Duties
-from .node import Node
-from .run import Run
 
 log = logging.getLogger(__name__)
 

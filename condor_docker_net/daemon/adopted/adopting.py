@@ -7,15 +7,16 @@ import signal
 import time
 from pathlib import PurePosixPath
 
-from ..cgroups import moving, naming, slices
-from ..cgroups.layout import UNIFIED
-from ..cgroups.parent import Parent
-from ..errors import Error
-from ..network import socket_counters
-from . import journal, meter, processes
+from ...cgroups import moving, naming, slices
+from ...cgroups.layout import UNIFIED
+from ...cgroups.parent import Parent
+from ...errors import Error
+from ...network import socket_counters
+from .. import journal, processes
+from ..counting import meter
+from ..node import Node
+from ..run import Run
 from .adoption import Adoption
-from .node import Node
-from .run import Run
 
 MAX_ADOPTIONS = 256  # at a time, for each run
 

@@ -7,17 +7,19 @@ import os
 import time
 from pathlib import Path
 
-from .. import paths
-from ..devices import Runtime
-from ..errors import Error
-from ..hooks import protocol
-from ..network import hostnames, links, namespaces
-from ..system import replace_file
-from . import allocating, granting, hook_running, journal, life, wiring
-from .node import Node
-from .processes import Peer
-from .run import Run
-from .server import Reply
+from ... import paths
+from ...devices import Runtime
+from ...errors import Error
+from ...hooks import protocol
+from ...network import hostnames, links, namespaces
+from ...system import replace_file
+from .. import journal, life
+from ..extensions import allocating, granting, hook_running
+from ..node import Node
+from ..processes import Peer
+from ..run import Run
+from ..server import Reply
+from . import wiring
 
 log = logging.getLogger(__name__)
 

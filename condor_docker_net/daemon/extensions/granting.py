@@ -6,13 +6,13 @@ import shutil
 import stat
 from pathlib import Path
 
-from .. import paths
-from ..devices import Allocation, DeviceNode, Mount, Runtime, Volume
-from ..errors import Error
-from ..network import docker_engine, lending
-from . import journal
+from ... import paths
+from ...devices import Allocation, DeviceNode, Mount, Runtime, Volume
+from ...errors import Error
+from ...network import docker_engine, lending
+from .. import journal
+from ..run import Run
 from .duties import Duties
-from .run import Run
 
 _MAX_MOUNT_BYTES = 12_000  # the privileged helper's buffer has room for these
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from ..network.guests import Guest
-from ..values import Usage
+from ...network.guests import Guest
+from ...values import Usage
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from ..condor import ads, attributes, policy
-from .node import Node
-from .run import Run
+from ...condor import ads, attributes, policy
+from ..node import Node
+from ..run import Run
 
 
 def _lines(values: Mapping[str, attributes.Value]) -> str:

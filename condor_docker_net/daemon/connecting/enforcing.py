@@ -4,11 +4,12 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from ..errors import Error
-from ..network import filter_counters, filters, links, shaping
-from . import journal, meter
-from .node import Node
-from .run import Run
+from ...errors import Error
+from ...network import filter_counters, filters, links, shaping
+from .. import journal
+from ..counting import meter
+from ..node import Node
+from ..run import Run
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
-from ..errors import CannotServe, Error
-from ..network import addresses, bridges, dhcp, links
-from . import enforcing, journal
-from .node import Node
-from .run import Run
+from ...errors import CannotServe, Error
+from ...network import addresses, bridges, dhcp, links
+from .. import journal
+from ..node import Node
+from ..run import Run
+from . import enforcing
 
 log = logging.getLogger(__name__)
 

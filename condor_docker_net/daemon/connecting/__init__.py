@@ -1,0 +1,1 @@
+"""Giving a job its network, and keeping its policy in force."""
