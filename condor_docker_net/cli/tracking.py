@@ -14,18 +14,18 @@ def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
         parser.add_argument("--container", metavar="NAME", help="a running container")
     track.add_argument("-b", "--background", action="store_true", help="return as soon as the command is adopted")
     track.add_argument("command", nargs="*", metavar="-- CMD", help="a command to run in the job's namespace")
-    track.set_defaults(run=_track, usage=track.error)
+    track.set_defaults(run=_track, usage_error=track.error)
     orphan.add_argument("process", nargs="?", type=int, metavar="PID", help="the same as -a")
-    orphan.set_defaults(run=_orphan, usage=orphan.error)
+    orphan.set_defaults(run=_orphan, usage_error=orphan.error)
 
 
 def _track(options: argparse.Namespace) -> int:
     from .. import tracking
 
     if [options.pid, options.container, options.command or None].count(None) != 2:
-        options.usage("give one of -a PID, --container NAME and -- CMD")
+        options.usage_error("give one of -a PID, --container NAME and -- CMD")
     if options.background and not options.command:
-        options.usage("-b needs a command")
+        options.usage_error("-b needs a command")
     if options.background:
         tracking.start(options.command, options.job, start_new_session=True)
     elif options.command:
@@ -41,7 +41,7 @@ def _orphan(options: argparse.Namespace) -> int:
     from .. import tracking
 
     if [options.pid, options.process, options.container].count(None) != 2:
-        options.usage("give one PID or --container NAME")
+        options.usage_error("give one PID or --container NAME")
     if options.container is None:
         _tell(options, tracking.orphan_process(options.pid or options.process or 0, options.job).notes)
     else:

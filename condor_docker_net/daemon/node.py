@@ -92,7 +92,7 @@ class Node:
 
     @property
     def wants_ipv6(self) -> bool:
-        return self.uplink.has_ipv6 if self.settings.ipv6 is None else self.settings.ipv6
+        return self.uplink.gives_ipv6(self.settings.ipv6)
 
     @property
     def bridge_works(self) -> bool:

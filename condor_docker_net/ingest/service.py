@@ -102,11 +102,9 @@ class Ingest:
         ledger, folder = self._open(), self._plan.epochs
         if not folder:
             raise Error("cannot ingest: JOB_EPOCH_HISTORY_DIR is not set; run condor_docker_net setup")
-        return (
-            spool.drain(folder, ledger)
-            if self._plan.owns_epochs
-            else folders.read_epochs(folder, ledger, self._since())
-        )
+        if self._plan.owns_epochs:
+            return spool.drain(folder, ledger)
+        return folders.read_epochs(folder, ledger, self._since())
 
     def imports(self) -> Outcome:
         self._open()

@@ -1,6 +1,5 @@
 """`condor_docker_net doctor`: each check says what is wrong, and how to mend it."""
 
-import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,7 +11,7 @@ from ..cgroups import layout
 from ..condor import conflicts, knobs
 from ..errors import Error
 from ..network import bridges, docker_engine, firewall, links, probe, uplink
-from ..system import PATH, run_program
+from ..system import PATH
 from . import accounts, dropins, files, host, probing, setup
 from .files import Host
 
@@ -94,13 +93,8 @@ def _namespaces(this: Host) -> Findings:
     if failure := probe.exhausted_limit(enter) or probe.try_entering(enter):
         yield PROBLEM, failure
     elif enter == "user":
-        yield (
-            OK,
-            (
-                "DOCKER_NET_ENTER = user works here; choose privileged only if jobs need setuid programs or "
-                "must see other users' ids"
-            ),
-        )
+        needs = "need setuid programs or must see other users' ids"
+        yield OK, f"DOCKER_NET_ENTER = user works here; choose privileged only if jobs {needs}"
     else:
         needed = probe.exhausted_limit("user") or probe.try_entering("user")
         yield (OK, "DOCKER_NET_ENTER = privileged works here; " + ("user would not" if needed else "so would user"))
@@ -112,19 +106,9 @@ def _network(this: Host) -> Findings:
     if not shutil.which("nft", path=PATH):
         yield PROBLEM, "nft is not installed; install the nftables package"
     elif os.geteuid() == 0:
-        entries = json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]
-        for chain in (entry["chain"] for entry in entries if "chain" in entry):
-            ours = chain["table"] == firewall.TABLE or chain["name"] == "FORWARD"
-            if chain.get("hook") == "forward" and chain.get("policy") == "drop" and not ours:
-                rules = run_program("nft", "list", "chain", chain["family"], chain["table"], chain["name"])
-                if links.PREFIX not in rules:
-                    yield (
-                        PROBLEM,
-                        (
-                            f"the nftables chain {chain['table']} {chain['name']} drops forwarded packets; add "
-                            f'`iifname "{links.PREFIX}*" accept` and `oifname "{links.PREFIX}*" accept` to it'
-                        ),
-                    )
+        remedy = " and ".join(f'`{end} "{links.PREFIX}*" accept`' for end in ("iifname", "oifname"))
+        for chain in firewall.blocking_chains():
+            yield PROBLEM, f"the nftables chain {chain} drops forwarded packets; add {remedy} to it"
 
 
 def _policy(this: Host) -> Findings:

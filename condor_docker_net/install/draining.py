@@ -57,10 +57,10 @@ def drain(this: Host, timeout: float | None) -> Iterator[str]:
     if not wait(_is_closed):
         raise Error(f"the startd has not read {dropins.REMOVAL_NAME}; see its log")
     yield "closed the node to new jobs"
-    if count := _jobs():
+    if count := jobs():
         yield f"waiting for the running jobs: {count}"
-        if not wait(lambda: not _jobs(), timeout):
-            raise Error(f"jobs are still running after {timeout:g} s: {_jobs()}")
+        if not wait(lambda: not jobs(), timeout):
+            raise Error(f"jobs are still running after {timeout:g} s: {jobs()}")
     if not wait(lambda: not _unsettled() or not _daemon_may_come()) or _unsettled():
         report = status.fetch(f"start it, so that it records and cleans up {_unsettled()} ended runs")
         causes = "; ".join(report["problems"] + report["warnings"]) or "see its log"
@@ -73,13 +73,14 @@ def _is_closed() -> bool:
     return False
 
 
-def _jobs() -> int:
+def jobs() -> int:
     """Counted or not, each has our hooks. Those of the local universe are the schedd's, and have done with them."""
     startds = {process.pid for process in running("condor_startd")}
     count = 0
     for starter in running("condor_starter"):
         with contextlib.suppress(psutil.NoSuchProcess):
-            count += starter.ppid() in startds
+            # After a reconfig the startd runs a starter just to ask what it can do.
+            count += starter.ppid() in startds and "-classad" not in starter.cmdline()
     return count
 
 

@@ -16,6 +16,7 @@ from . import dropins
 UNIT_DIRECTORY = Path("/etc/systemd/system")
 PACKAGED_UNIT_DIRECTORY = Path("/usr/lib/systemd/system")
 RELEASE = Path(protocol.RELEASE)
+CODE = paths.LIBEXEC / "code"
 SERVICE = "condor_docker_net.service"
 SOCKETS = ("condor_docker_net.socket", "condor_docker_net-driver.socket")
 FIREWALLD_ZONE = Path("/etc/firewalld/zones/condor_docker_net.xml")
@@ -61,17 +62,22 @@ def execute_point(host: Host) -> list[File]:
 
 
 def hooks(host: Host) -> list[File]:
-    """A copy outside our Python environment, which an upgrade may replace under running jobs."""
+    """A copy outside our Python environment, which an upgrade may replace under running jobs.
+
+    Each release has a folder of its own, so a hook that starts during an upgrade has all of one or of the other.
+    """
     sources = [entry for entry in resources.files("condor_docker_net.hooks").iterdir() if entry.name.endswith(".py")]
+    release = _release()
+    code = code_folder(release)
     files = [
-        File(paths.LIBEXEC / "hooks" / source.name, source.read_text(), is_code=True)
+        File(code / "hooks" / source.name, source.read_text(), is_code=True)
         for source in sorted(sources, key=lambda source: source.name)
     ]
     entries = [(name, name.replace("-", "_"), "") for name in _HOOKS]
     entries += [(dropins.site_hook_name(kind), "site_hook", repr(kind.encode())) for kind in SITE_HOOKS]
     for name, module, argument in entries:
         script = (
-            f"#!{host.python} -IS\nimport sys\nsys.path.append({str(paths.LIBEXEC)!r})\n"
+            f"#!{host.python} -IS\nimport sys\nsys.path.append({str(code)!r})\n"
             f"from hooks.{module} import main\nfrom hooks.process import leave\nleave(main({argument}))\n"
         )
         files.append(File(paths.LIBEXEC / name, script, 0o755, is_code=True))
@@ -83,8 +89,12 @@ def hooks(host: Host) -> list[File]:
         *files,
         File(paths.LIBEXEC / "htcondor.env", environment),
         File(paths.LIBEXEC / "attributes", names),
-        File(RELEASE, _release()),
+        File(RELEASE, release),
     ]
+
+
+def code_folder(release: str) -> Path:
+    return CODE / release.strip().replace(" ", "-")
 
 
 def _release() -> str:

@@ -2,11 +2,10 @@
 
 import contextlib
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from .. import __version__, paths
 from ..condor import conflicts, knobs
@@ -14,7 +13,7 @@ from ..condor.config import Config
 from ..errors import Error
 from ..hooks import client
 from ..system import replace_file, run_program
-from . import accounts, dropins, files, helper, host
+from . import accounts, draining, dropins, files, helper, host
 from .files import File, Host
 
 _RESTART_SECONDS = 120
@@ -64,8 +63,7 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
     if "ep" in roles:
         after = _verify(this, before)
         if any(file.is_code for file in changed):
-            # Users cannot write the bytecode, and would compile the hooks anew for every job.
-            run_program(this.python, "-Im", "compileall", "-qf", str(paths.LIBEXEC / "hooks"))
+            _finish_hooks(this, before.get(files.RELEASE))
             yield f"installed the hooks in {paths.LIBEXEC}"
         yield from _start_daemon(this, changed)
         if (removal := this.config_directory / dropins.REMOVAL_NAME).exists():
@@ -93,6 +91,16 @@ def _verify(this: Host, before: dict[Path, bytes | None]) -> Config:
     return after
 
 
+def _finish_hooks(this: Host, replaced: bytes | None) -> None:
+    """The release that was just replaced stays, for the hooks that are running."""
+    current = files.code_folder(files.RELEASE.read_text())
+    # Users cannot write the bytecode, and would compile the hooks anew for every job.
+    run_program(this.python, "-Im", "compileall", "-qf", str(current))
+    if replaced:
+        for folder in set(files.CODE.iterdir()) - {current, files.code_folder(replaced.decode(errors="replace"))}:
+            shutil.rmtree(folder)
+
+
 def _resources(config: Config) -> dict[str, str]:
     return {name: value for name, value in config.effective.items() if name.startswith("MACHINE_RESOURCE_")}
 
@@ -104,12 +112,9 @@ def _daemon(config: Config) -> str | None:
 def _restart_startd() -> Iterator[str]:
     """It reads its resources only as it starts. With jobs running that would drain the node: the admin's choice."""
     command = ("condor_restart", "-peaceful", "-startd")
-    # After a reconfig the startd runs a starter just to ask what it can do.
-    processes = (process.info for process in psutil.process_iter(["name", "cmdline"]))
-    running = {process["name"] for process in processes if "-classad" not in (process["cmdline"] or ())}
-    if "condor_startd" not in running:
+    if not draining.running("condor_startd"):
         return
-    if "condor_starter" not in running:
+    if not draining.jobs():
         with contextlib.suppress(Error):
             run_program(*command)
             yield "restarted the idle startd, so that it offers its new resources"

@@ -1,8 +1,9 @@
 """Our nftables table. No rule names a job, so a packet's way is as short among a thousand jobs as among one."""
 
+import json
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..errors import Error
@@ -98,6 +99,17 @@ def listing() -> str:
         return run_program("nft", "list", "table", "inet", TABLE)
     except Error:
         return ""
+
+
+def blocking_chains() -> Iterator[str]:
+    """The site's own that would drop jobs' packets. We open iptables' FORWARD ourselves."""
+    entries = json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]
+    for chain in (entry["chain"] for entry in entries if "chain" in entry):
+        drops = chain.get("hook") == "forward" and chain.get("policy") == "drop"
+        if drops and chain["table"] != TABLE and chain["name"] != "FORWARD":
+            rules = run_program("nft", "list", "chain", chain["family"], chain["table"], chain["name"])
+            if PREFIX not in rules:
+                yield f"{chain['table']} {chain['name']}"
 
 
 def change_notices() -> socket.socket:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pyroute2 import IPRoute
 
-from .links import IFB_PREFIX, PEER_PREFIX, PREFIX, run_id_of
+from .links import IFB_PREFIX, PEER_PREFIX, PREFIX
 from .routing import RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTM_DELLINK, RTM_NEWLINK, RTN_UNICAST
 
 RTMGRP_LINK, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_ROUTE = 0x1, 0x40, 0x400
@@ -22,6 +22,9 @@ class Uplink:
     has_ipv6: bool = False
     routes: tuple[tuple[IPv4Network | IPv6Network, str], ...] = ()  # all but default routes and our own
     speed: int | None = None  # Mb/s
+
+    def gives_ipv6(self, knob: bool | None) -> bool:
+        return self.has_ipv6 if knob is None else knob
 
     def clashes(self, subnet: IPv4Network, subnet6: IPv6Network) -> list[str]:
         return [
@@ -41,7 +44,7 @@ def survey() -> Uplink:
             for route in netlink.route("dump", family=family):
                 index = route.get("oif") or next((hop["oif"] for hop in route.get("multipath") or ()), None)
                 name = names.get(index or 0, "")
-                if route["type"] != RTN_UNICAST or not name or run_id_of(name) or name.startswith(PREFIX):
+                if route["type"] != RTN_UNICAST or not name or name.startswith(PREFIX):
                     continue
                 if route["dst_len"] > 1:  # VPNs override the default route with two /1
                     routes.append((ip_network((route.get("dst"), route["dst_len"]), strict=False), name))

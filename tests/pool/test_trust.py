@@ -42,8 +42,8 @@ def test_outsiders_cannot_touch_a_run(pool):
 def test_a_job_cannot_freeze_its_own_totals(pool, mode):
     """After its exec the job is the starter's child, just as PostCmd is."""
     body = f"""
-import os, sys
-sys.path.append("{LIBEXEC}")
+import glob, os, sys
+sys.path += glob.glob("{LIBEXEC}/code/*")
 from hooks import client
 print(client.ask(b"finish").word.decode(), flush=True)
 os.execv("/bin/sh", ["sh", "-c", {get(5 * MB)!r}])"""

@@ -188,6 +188,7 @@ def test_setup_restarts_the_daemon_for_other_code_of_the_same_version_and_only_t
     old = site.ep.daemon_pid()
     assert "restarted the daemon" in site.ep.sh("condor_docker_net setup")
     assert site.ep.daemon_pid() not in ("", old)
+    assert [name.rpartition("-")[0] for name in site.ep.sh(f"ls {LIBEXEC}/code").split()] == [NEXT, NEXT]
 
 
 def test_a_removal_that_times_out_removes_nothing_and_can_be_called_off(site):

@@ -38,12 +38,6 @@ def _used(run: Run) -> int:
     return (run.usage.network_in or 0) + (run.usage.network_out or 0)
 
 
-def remove(run: Run) -> None:
-    """Safe to repeat."""
-    if run.link and run.filtered:
-        filters.delete(run.link.name)
-
-
 async def restore(node: Node) -> None:
     """After a change of the node's rules: put back the tables that were flushed."""
     present = filter_counters.tables()

@@ -8,7 +8,18 @@ from pathlib import Path
 
 from ...cgroups.layout import UNIFIED
 from ...errors import Error
-from ...network import addresses, bridges, firewall, forwarding, hostnames, iptables, links, relay, socket_counters
+from ...network import (
+    addresses,
+    bridges,
+    filters,
+    firewall,
+    forwarding,
+    hostnames,
+    iptables,
+    links,
+    relay,
+    socket_counters,
+)
 from ...values import Usage
 from .. import journal
 from ..counting import meter
@@ -68,7 +79,8 @@ def delete_link(run: Run) -> None:
     """Safe to repeat."""
     if run.link:
         links.delete(run.link.name, run.link.ifb)
-        enforcing.remove(run)
+        if run.filtered:
+            filters.delete(run.link.name)
         bridges.detach(run.link)
 
 
