@@ -16,7 +16,7 @@ from ..network import links
 from ..values import Policy, Universe
 from . import ending, journal, processes
 from .connecting import bridging, wiring
-from .counting import publishing, recording
+from .counting import recording, sampling
 from .extensions import owing
 from .node import Node
 from .processes import Peer
@@ -75,7 +75,7 @@ async def begin(node: Node, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_con
     node.spawn(recording.record(node, [run]))
     if run.job.universe == Universe.VM:
         run.add_gap("nothing was counted: VM universe jobs run untouched")
-        publishing.start_sampling(node, run)
+        sampling.start(node, run)
     log.info("%s of %s is run %s on %s", run, run.job.owner, run.id, run.job.slot)
     return changes
 
@@ -124,7 +124,7 @@ def give_up(node: Node, run: Run, reason: str) -> bool:
     run.add_gap(f"{'not all was' if run.connected else 'nothing was'} counted: {reason}")
     journal.save(run)
     if node.settings.on_failure == "run":
-        publishing.start_sampling(node, run)
+        sampling.start(node, run)
         return False
     if not run.is_container:  # for those, see containers.refuse
         _evict(run)
@@ -140,7 +140,7 @@ def turn_away(node: Node, run: Run, reason: str, *, hold: bool) -> None:
         if hold and (run.is_container or run.can_be_held):
             run.hold_reason = reason
         journal.save(run)
-    publishing.start_sampling(node, run)
+    sampling.start(node, run)
     if not run.is_container and not run.hold_reason:
         _evict(run)
 
@@ -153,7 +153,7 @@ def _evict(run: Run) -> None:
 
 def watch(node: Node, run: Run) -> None:
     """Start what goes on for as long as a job runs. Safe to repeat."""
-    publishing.start_sampling(node, run)
+    sampling.start(node, run)
     if run.lease and not run.lease_keeper:
         run.lease_keeper = node.spawn(_keep_lease(run))
 

@@ -10,7 +10,7 @@ from ...devices import Runtime
 from ...hooks.protocol import DOCKER_NETWORK
 from ...network import docker_arguments, docker_engine, namespaces
 from .. import journal
-from ..counting import meter, publishing
+from ..counting import meter, sampling
 from ..extensions import allocating, granting, hook_running
 from ..node import Node
 from ..run import Run
@@ -80,7 +80,7 @@ def start(node: Node, run: Run) -> None:
     close_gate(node, run, node.parent(run), node.parent(run))
     run.connected = True
     journal.save(run)
-    publishing.start_sampling(node, run)
+    sampling.start(node, run)
 
 
 def close_gate(node: Node, run: Run, parent: Parent, keeper: Parent) -> None:
