@@ -13,6 +13,7 @@ JOURNAL = RUNTIME / "journal"
 NAMESPACES = RUNTIME / "netns"
 HOSTS = RUNTIME / "hosts"
 CLOSED_INTERFACES = RUNTIME / "closed-interfaces.json"
+SITE_DOCKER = RUNTIME / "site-docker"  # the site's own DOCKER, for hooks/docker.sh
 PROXY_SOCKET = RUNTIME / "docker.sock"
 PROXY_LINK = RUNTIME / "docker.link"
 DRIVER_SOCKET = Path("/run/docker/plugins") / f"{protocol.DOCKER_NETWORK}.sock"

@@ -20,7 +20,12 @@ def close(parent: Parent) -> None:
 
 
 def is_closed(parent: Parent) -> bool:
-    return is_needed(parent) and read_small(parent.directory("freezer") / "freezer.self_freezing") == "1\n"
+    return is_needed(parent) and read_small(parent.file("freezer", "freezer.self_freezing")) == "1\n"
+
+
+def is_approached(parent: Parent) -> bool:
+    """Whether runc has made the container's cgroup. This is cheap enough to ask often."""
+    return parent.has_children("freezer")
 
 
 def catch(parent: Parent, keeper: Parent) -> bool:

@@ -31,7 +31,7 @@ class Parent:
     def directory(self, key: str) -> Path:
         return self.layout.mounts[key] / self.path.relative_to("/")
 
-    def _file(self, controller: str, name: str) -> str:
+    def file(self, controller: str, name: str) -> str:
         """A plain string, because making a Path takes longer than reading the file."""
         mount = self.layout.mounts.get(self.layout.key(controller), "/nonexistent")
         return f"{mount}{self.path}/{name}"
@@ -46,13 +46,13 @@ class Parent:
             for ancestor in reversed(self.path.parents):
                 for controller in ("memory", "io", "cpu"):
                     # One that cannot be had shows later, as a missing file and a named gap.
-                    try_write(Parent(self.layout, ancestor)._file("", "cgroup.subtree_control"), f"+{controller}")
+                    try_write(Parent(self.layout, ancestor).file("", "cgroup.subtree_control"), f"+{controller}")
             return
         for key in self.layout.mounts.keys() & {"memory", "blkio", *controllers}:
             self.directory(key).mkdir(parents=True, exist_ok=True)
         # v1 counts nothing on a disk until some cgroup has had a rule for it; "no limit" is enough.
         for number, sequence in devices.disks().items() - _counting_disks.copy().items():
-            try_write(self._file("blkio", "blkio.throttle.read_bps_device"), f"{number} 0")
+            try_write(self.file("blkio", "blkio.throttle.read_bps_device"), f"{number} 0")
             _counting_disks[number] = sequence
 
     def adopt(self, pid: int, starter: int, *, sockets: bool) -> None:
@@ -77,8 +77,8 @@ class Parent:
     def _copy_protection(self, inside: PurePosixPath) -> None:
         """memory.low protects a cgroup only as far as its parent is protected."""
         for child in inside.relative_to(self.path).parts[:1]:
-            if (low := read_small(self._file("memory", f"{child}/memory.low"))) and low.strip() != "0":
-                try_write(self._file("memory", "memory.low"), low)
+            if (low := read_small(self.file("memory", f"{child}/memory.low"))) and low.strip() != "0":
+                try_write(self.file("memory", "memory.low"), low)
 
     def contains(self, pid: int) -> bool:
         return cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path)
@@ -87,63 +87,63 @@ class Parent:
         """Take on the limit of the job's own cgroup, so that it also covers the child called `but`."""
         names = ("memory.max", "memory.swap.max") if self.layout.is_v2 else ("memory.limit_in_bytes",)
         for name in names:
-            texts = (read_small(self._file("memory", f"{child}/{name}")) or "" for child in self.children() - {but})
+            texts = (read_small(self.file("memory", f"{child}/{name}")) or "" for child in self.children() - {but})
             if limits := [int(text) for text in texts if text.strip().isdigit()]:
-                try_write(self._file("memory", name), str(min(limits)))
-        limit = (read_small(self._file("memory", names[0])) or "").strip()
+                try_write(self.file("memory", name), str(min(limits)))
+        limit = (read_small(self.file("memory", names[0])) or "").strip()
         return int(limit) if limit.isdigit() else None
 
     def cpu_seconds(self) -> float | None:
         if self.layout.is_v2:
-            microseconds = stats.parse_keyed(read_small(self._file("cpu", "cpu.stat")) or "").get("usage_usec")
+            microseconds = stats.parse_keyed(read_small(self.file("cpu", "cpu.stat")) or "").get("usage_usec")
             return None if microseconds is None else microseconds / 10**6
-        nanoseconds = read_small(self._file("cpuacct", "cpuacct.usage"))
+        nanoseconds = read_small(self.file("cpuacct", "cpuacct.usage"))
         return int(nanoseconds) / 10**9 if nanoseconds else None
 
     def set_cpu_weight(self, weight: int) -> None:
         """It is the parents that compete for CPU, so they need the weight that the job would have had."""
-        try_write(self._file("cpu", "cpu.weight" if self.layout.is_v2 else "cpu.shares"), str(weight))
+        try_write(self.file("cpu", "cpu.weight" if self.layout.is_v2 else "cpu.shares"), str(weight))
 
     def io(self) -> dict[str, Usage] | None:
         if self.layout.is_v2:
-            text = read_small(self._file("io", "io.stat"))
+            text = read_small(self.file("io", "io.stat"))
             return None if text is None else stats.parse_io_stat(text)
-        sizes = read_small(self._file("blkio", "blkio.throttle.io_service_bytes_recursive"))
-        counts = read_small(self._file("blkio", "blkio.throttle.io_serviced_recursive"))
+        sizes = read_small(self.file("blkio", "blkio.throttle.io_service_bytes_recursive"))
+        counts = read_small(self.file("blkio", "blkio.throttle.io_serviced_recursive"))
         return None if sizes is None or counts is None else stats.parse_blkio(sizes, counts)
 
     def memory_peak(self) -> int | None:
         name = "memory.peak" if self.layout.is_v2 else "memory.max_usage_in_bytes"  # v2: Linux 5.19
-        text = read_small(self._file("memory", name))
+        text = read_small(self.file("memory", name))
         return int(text) if text else None
 
     def memory(self) -> Memory | None:
         """The kernel adds a child's figures to its parent's lazily: a young parent can show 0 for two seconds."""
         memory = self._memory_stat("")
         if memory and not memory.anon:
-            below = (os.path.relpath(cgroup, self._file("memory", "")) for cgroup in _tree(self._file("memory", "")))
+            below = (os.path.relpath(cgroup, self.file("memory", "")) for cgroup in _tree(self.file("memory", "")))
             return max(filter(None, map(self._memory_stat, below)), key=lambda part: part.anon, default=memory)
         return memory
 
     def _memory_stat(self, child: str) -> Memory | None:
         keys = ("anon", "shmem", "file") if self.layout.is_v2 else ("total_rss", "total_shmem", "total_cache")
-        values = stats.parse_keyed(read_small(self._file("memory", f"{child}/memory.stat")) or "", keys)
+        values = stats.parse_keyed(read_small(self.file("memory", f"{child}/memory.stat")) or "", keys)
         if not values.keys() >= set(keys):
             return None
         anon, shared, cache = (values[key] for key in keys)
         return Memory(anon + shared, cache - shared)
 
     def processes(self) -> set[int]:
-        lists = (read_small(f"{cgroup}/cgroup.procs") for cgroup in _tree(self._file("memory", "")))
+        lists = (read_small(f"{cgroup}/cgroup.procs") for cgroup in _tree(self.file("memory", "")))
         return {pid for text in lists for pid in map(int, (text or "").split()) if pid}
 
     def kill(self) -> None:
         """End what is left of the job. HTCondor cannot after a crash: it looks under the new starter's pid."""
         deadline = time.monotonic() + _KILL_SECONDS
         while self.processes() and time.monotonic() < deadline:
-            if not try_write(self._file("memory", "cgroup.kill"), "1"):  # v2: Linux 5.14
+            if not try_write(self.file("memory", "cgroup.kill"), "1"):  # v2: Linux 5.14
                 self.signal(signal.SIGKILL)
-                for cgroup in _tree(self._file("freezer", "")):  # a suspended job cannot even die
+                for cgroup in _tree(self.file("freezer", "")):  # a suspended job cannot even die
                     try_write(f"{cgroup}/freezer.state", "THAWED")
             time.sleep(0.01)
 
@@ -173,6 +173,9 @@ class Parent:
                     failures.append(f"{cgroup}: {error.strerror}")
         if failures:
             raise Error(f"cannot remove the cgroup {failures[0]}")
+
+    def has_children(self, controller: str) -> bool:
+        return len(_tree(self.file(controller, ""))) > 1
 
     def children(self) -> set[str]:
         names: set[str] = set()

@@ -1,8 +1,9 @@
 """The one table of what we put into ads."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
 
 from ..values import OUTSIDE, Policy, Record, Usage
 
@@ -131,6 +132,7 @@ SLOT = (
 
 CUMULATIVE = {_CUMULATIVE + total.name: total for total in TOTALS if total.cumulative}
 PER_RUN_NAMES = (*(entry.name for table in (TOTALS, FACTS, DETAILS) for entry in table), HOLD_REASON, RUN_START)
+_DETAIL = re.compile("|".join(translate(entry.name) for entry in DETAILS), re.IGNORECASE)
 ALL_NAMES = (*PER_RUN_NAMES, *CUMULATIVE, *(mirror.name for mirror in MIRRORS))
 
 
@@ -154,7 +156,7 @@ def is_ours(name: str) -> bool:
 
 
 def is_detail(name: str) -> bool:
-    return any(fnmatchcase(name.lower(), entry.name.lower()) for entry in DETAILS)
+    return bool(_DETAIL.match(name))
 
 
 def of_sample(rates: tuple[int, ...], time: float | None) -> dict[str, Value]:

@@ -53,6 +53,7 @@ class Config:
         names = (name for name, value in self.site.items() if value and name.endswith(f"_HOOK_{kind}"))
         return sorted(name for name in names if not name.startswith(f"{HOOK_KEYWORD}_"))
 
+    @cached_property
     def for_hooks(self) -> dict[str, str]:
         return {name: value for name, value in self.site.items() if _FOR_HOOKS.fullmatch(name)}
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import os
 import time
 
-from .. import admin_hooks
+from .. import admin_hooks, paths
 from ..condor import config, conflicts, knobs
 from ..errors import Error
 from ..network import addresses, probe, uplink
+from ..system import replace_file
 from .connecting import wiring
 from .node import Node
 from .run import Run
@@ -39,12 +41,20 @@ async def reload(node: Node) -> None:
             node.problems.set("configuration", str(error))
             return
         log.info("read the configuration")
+        _tell_docker_hook(node.config.site.get("DOCKER", ""))
         node.settings, errors = knobs.read(node.config.site)
         errors += conflicts.find(node.config, node.settings)
         node.problems.set("configuration", "; ".join(errors))
         node.warnings.set("knobs", "; ".join(knobs.unknown(node.config.site)))
         await check_network(node)
         await check_namespaces(node)
+
+
+def _tell_docker_hook(program: str) -> None:
+    try:
+        replace_file(paths.SITE_DOCKER, os.fsencode(program + "\n"), 0o644)
+    except OSError:  # without the file the hook asks
+        paths.SITE_DOCKER.unlink(missing_ok=True)
 
 
 async def check_network(node: Node) -> None:

@@ -67,7 +67,7 @@ async def _site(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     async with node.config_lock:
         if not node.config.site:
             raise Error("the configuration has not been read")
-        return Reply(protocol.OK, [os.fsencode(text) for knob in node.config.for_hooks().items() for text in knob])
+        return Reply(protocol.OK, [os.fsencode(text) for knob in node.config.for_hooks.items() for text in knob])
 
 
 async def _status(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:

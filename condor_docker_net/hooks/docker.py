@@ -1,4 +1,7 @@
-"""DOCKER: the starter's docker command, with our network and cgroup parent added to `create`."""
+"""DOCKER: the starter's docker command, with our network and cgroup parent added to `create`.
+
+docker.sh comes first, and leaves to this all that is not plain.
+"""
 
 import posix
 import sys

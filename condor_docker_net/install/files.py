@@ -20,7 +20,7 @@ CODE = paths.LIBEXEC / "code"
 SERVICE = "condor_docker_net.service"
 SOCKETS = ("condor_docker_net.socket", "condor_docker_net-driver.socket")
 FIREWALLD_ZONE = Path("/etc/firewalld/zones/condor_docker_net.xml")
-_HOOKS = ("prepare", "wrapper", "docker", "finish", "cron", "probe", "docker-proxy")
+_HOOKS = ("prepare", "wrapper", "finish", "cron", "probe", "docker-proxy")
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,15 @@ def hooks(host: Host) -> list[File]:
 
     Each release has a folder of its own, so a hook that starts during an upgrade has all of one or of the other.
     """
-    sources = [entry for entry in resources.files("condor_docker_net.hooks").iterdir() if entry.name.endswith(".py")]
+    package = resources.files("condor_docker_net.hooks")
+    sources = [entry for entry in package.iterdir() if entry.name.endswith(".py")]
     release = _release()
     code = code_folder(release)
     files = [
         File(code / "hooks" / source.name, source.read_text(), is_code=True)
         for source in sorted(sources, key=lambda source: source.name)
     ]
-    entries = [(name, name.replace("-", "_"), "") for name in _HOOKS]
+    entries = [(name, name.replace("-", "_"), "") for name in _HOOKS] + [("docker-python", "docker", "")]
     entries += [(dropins.site_hook_name(kind), "site_hook", repr(kind.encode())) for kind in SITE_HOOKS]
     for name, module, argument in entries:
         script = (
@@ -81,6 +82,9 @@ def hooks(host: Host) -> list[File]:
             f"from hooks.{module} import main\nfrom hooks.process import leave\nleave(main({argument}))\n"
         )
         files.append(File(paths.LIBEXEC / name, script, 0o755, is_code=True))
+    script = (package / "docker.sh").read_text()
+    script = script.replace("@SITE_DOCKER@", str(paths.SITE_DOCKER)).replace("@LIBEXEC@", str(paths.LIBEXEC))
+    files.append(File(paths.LIBEXEC / "docker", script, 0o755, is_code=True))
     environment = f"PATH={host.htcondor_bin}:/usr/sbin:/usr/bin:/sbin:/bin\n"
     if root := os.environ.get("CONDOR_CONFIG"):
         environment += f"CONDOR_CONFIG={root}\n"

@@ -23,24 +23,29 @@ OPEN, SEALED, FOREIGN = "open", "sealed", "foreign"  # what its job does; nothin
 @contextlib.contextmanager
 def _engine(operation: str) -> Iterator[Any]:
     try:
-        with docker.APIClient(version="auto", timeout=_TIMEOUT_SECONDS) as api:
+        with docker.APIClient(version=_facts()["version"], timeout=_TIMEOUT_SECONDS) as api:
             yield api
     except (docker.errors.DockerException, OSError) as error:
         raise Error(f"cannot {operation}: {error}") from None
 
 
-def cgroup_driver() -> str:
+def _facts() -> dict[str, str]:
     """Asked once for each dockerd, which starts several programs to answer."""
     try:
-        return _cgroup_driver(os.stat(_PID_FILE).st_mtime_ns)
+        return _ask_facts(os.stat(_PID_FILE).st_mtime_ns)
     except FileNotFoundError:
-        return _cgroup_driver.__wrapped__(0)
+        return _ask_facts.__wrapped__(0)
 
 
 @functools.lru_cache(maxsize=1)
-def _cgroup_driver(dockerd_started: int) -> str:
-    with _engine("ask dockerd for its cgroup driver") as api:
-        return str(api.info()["CgroupDriver"])
+def _ask_facts(dockerd_started: int) -> dict[str, str]:
+    with docker.APIClient(version="auto", timeout=_TIMEOUT_SECONDS) as api:
+        return {"version": api.api_version, "cgroup driver": api.info()["CgroupDriver"]}
+
+
+def cgroup_driver() -> str:
+    with _engine("ask dockerd for its cgroup driver"):
+        return _facts()["cgroup driver"]
 
 
 def ensure_network() -> None:

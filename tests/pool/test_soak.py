@@ -7,9 +7,11 @@ import time
 import pytest
 from harness import COMPLETED, DAEMON, HELD, MB, MiB, get, write_direct
 
+# Not the one that a starting startd asks what it can do: without that answer it matches no job, with or without us.
+STARTER = "^condor_starter -f "
 FAULTS = {
     "daemon": (10, f"pkill -9 -of '{DAEMON}'"),
-    "starter": (6, "pkill -9 -n -x condor_starter"),
+    "starter": (6, f"pkill -9 -nf '{STARTER}'"),
     "dockerd": (1, "pkill -9 -x dockerd; sandbox-service start docker"),
     "startd": (1, "pkill -9 -x condor_startd"),
 }
@@ -27,7 +29,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     began = time.monotonic()
     script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
     options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
-    faults, holds, highest = collections.Counter(), set(), {}
+    faults, holds, highest, reached = collections.Counter(), set(), {}, {}
     with pool.configured(QUICK_RESTARTS, setup=True):
         clusters = [pool.submit(script, universe, **options)[0] for universe in ("vanilla", "docker")]
         ours = " || ".join(f"ClusterId == {job.cluster}" for job in clusters)
@@ -36,7 +38,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
         plan += chance.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=count // 4)
         columns = "ClusterId,ProcId,JobStatus,HoldReason,DockerNetRun,NetworkIn"
         while queue := pool.ads(f"condor_q -allusers -attributes {columns}"):
-            assert time.monotonic() - began < 120 + 6 * count, "the jobs do not end"
+            assert time.monotonic() - reached.setdefault(len(queue), time.monotonic()) < 180, "the jobs do not end"
             for ad in queue:
                 key = ad["ClusterId"], ad["ProcId"], ad.get("DockerNetRun")
                 assert (ad.get("NetworkIn") or 0) >= highest.get(key, 0), f"the total of {key} fell"
@@ -46,7 +48,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                     holds.add((key, ad["HoldReason"]))
                     pool.attempt(f"condor_release {key[0]}.{key[1]}")
             time.sleep(chance.uniform(0.3, 3))
-            if plan and pool.attempt("pgrep -x condor_starter").stdout:
+            if plan and pool.attempt(f"pgrep -f '{STARTER}'").stdout:
                 fault = plan.pop(0)
                 faults[fault] += not pool.attempt(FAULTS[fault][1]).returncode
         pool.wait_healthy()

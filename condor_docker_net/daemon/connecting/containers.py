@@ -18,6 +18,7 @@ from . import wiring
 
 _START_SECONDS = 120
 _POLL_SECONDS = 0.005
+_WAIT_SECONDS = 0.025
 
 
 async def create(node: Node, run: Run, arguments: list[str]) -> list[str]:
@@ -96,12 +97,14 @@ def close_gate(node: Node, run: Run, parent: Parent, keeper: Parent) -> None:
 async def mind_gate(run: Run, parent: Parent, keeper: Parent) -> None:
     deadline = time.monotonic() + _START_SECONDS
     try:
-        while run.ended is None and gate.is_closed(parent) and not gate.catch(parent, keeper):
+        while run.ended is None and gate.is_closed(parent):
+            if (is_near := gate.is_approached(parent)) and gate.catch(parent, keeper):
+                break
             if run.lock.locked():  # the admin's hooks take their time
                 deadline = time.monotonic() + _START_SECONDS
             if time.monotonic() > deadline:
                 raise TimeoutError("the container was slow to start")
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS if is_near else _WAIT_SECONDS)
     except OSError as error:
         run.add_gap(f"block I/O ends at the last sample: {error}")
     finally:
