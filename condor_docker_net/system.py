@@ -40,6 +40,8 @@ def read_small(path: str | Path) -> str | None:
             data = b""
             while chunk := os.read(descriptor, 8192):
                 data += chunk
+                if len(chunk) < 1024:  # the kernel stops short of a page only at the end, or before a huge line
+                    break
             return data.decode(errors="replace")
         finally:
             os.close(descriptor)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +18,7 @@ from .pool import FAR, PEERS, PORT, Jobs, ratio, sh, tell
 CROWD = 250
 INTERVAL = 15  # the default DOCKER_NET_UPDATE_INTERVAL, which the peers get too
 WINDOWS = 3
+CYCLE = 5  # intervals from one report to the starter to the next
 ROUNDS = 5
 SETTLED_SECONDS = 8 * INTERVAL  # until then a job's memory is sampled more often
 # Its totals change in each interval, so nothing can be skipped.
@@ -47,16 +49,23 @@ def _speeds(places: dict[str, str], label: str) -> dict[str, float]:
     return {f"{unit} {name}": tell(f"TCP {label}: {name}", seen[unit, name], unit) for unit, name in sorted(seen)}
 
 
-def _share_of_core(processes: Callable[[], Sequence[psutil.Process]], each: Callable[[], float] = float) -> list[float]:
+def _share_of_core(
+    processes: Callable[[], Sequence[psutil.Process]], each: Callable[[], float] = float, windows: int = WINDOWS
+) -> list[float]:
     """In per cent. `each` does what is due once an interval, and returns the CPU time of programs that ended."""
     shares = []
-    for _ in range(WINDOWS):
+    for _ in range(windows):
         watched, began = processes(), time.monotonic()
         before = pool.cpu_seconds(watched)
         extra = each()
         time.sleep(max(began + INTERVAL - time.monotonic(), 0))
         shares.append(100 * (pool.cpu_seconds(watched) - before + extra) / (time.monotonic() - began))
     return shares
+
+
+def _children_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.children_user + times.children_system
 
 
 def _named(*prefixes: str) -> list[psutil.Process]:
@@ -95,7 +104,11 @@ def watching() -> None:
         child.kill()
         child.wait()
     time.sleep(max(began + SETTLED_SECONDS - time.monotonic(), 0))
-    ours = tell(f"the daemon with {CROWD} jobs", _share_of_core(lambda: [pool.daemon()]), "% of a core")
+    children = _children_seconds(pool.daemon())
+    shares = _share_of_core(lambda: [pool.daemon()], windows=CYCLE)
+    tell(f"the daemon with {CROWD} jobs", shares, "% of a core")
+    ours = statistics.mean(shares) + 100 * (_children_seconds(pool.daemon()) - children) / (CYCLE * INTERVAL)
+    print(f"  {'its mean, with the programs that it ran':62} {ours:.2f} % of a core")
     print(f"  {'its resident memory':62} {pool.daemon().memory_info().rss / 1e6:.0f} MB; the goal is 100")
     ratio("beside 1 % of a core", ours, 1)
     pool.settle()

@@ -16,9 +16,9 @@ TIME, NETWORK_IN, NETWORK_OUT, READ, WRITTEN, MEMORY = range(6)
 WIDTH = 6
 
 
-def extended(series: Sequence[Point], seconds: float, usage: Usage, memory: int) -> list[list[int]]:
+def extended(series: Sequence[list[int]], seconds: float, usage: Usage, memory: int) -> list[list[int]]:
     """With one more point. Since the counters are totals, dropping a point loses detail but no byte."""
-    points = [list(point) for point in series] or [[0] * WIDTH]
+    points = list(series) or [[0] * WIDTH]
     if (usage.memory_peak_anon or 0) > max(point[MEMORY] for point in points):
         memory = usage.memory_peak_anon or 0  # a spike between two points
     counters = usage.network_in, usage.network_out, usage.read_bytes, usage.write_bytes
@@ -28,8 +28,13 @@ def extended(series: Sequence[Point], seconds: float, usage: Usage, memory: int)
         # The one whose neighbours are closest, so that the points stay about evenly spread.
         index = min(range(1, len(points) - 1), key=lambda i: points[i + 1][TIME] - points[i - 1][TIME])
         dropped = points.pop(index)
-        points[index][MEMORY] = max(points[index][MEMORY], dropped[MEMORY])
+        points[index] = [*points[index][:MEMORY], max(points[index][MEMORY], dropped[MEMORY])]
     return points
+
+
+def has_grown(series: Sequence[Point], since: int) -> bool:
+    """Whether a copy that ends at the time `since` lacks more than the usual distance between two points."""
+    return bool(series) and series[-1][TIME] - since > series[-1][TIME] / MAX_POINTS
 
 
 def rates(series: Sequence[Point], counter: int) -> list[float]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase, translate
 
-from ..values import OUTSIDE, Policy, Record, Usage
+from ..values import OUTSIDE, Job, Policy, Record, Usage
 
 Value = int | float | str | None
 
@@ -163,6 +163,12 @@ def of_sample(rates: tuple[int, ...], time: float | None) -> dict[str, Value]:
     """What `status` and the slots show beside a run's attributes."""
     values = (*rates, sum(rates)) if rates else (None,) * len(RATES)
     return {**dict(zip(RATES, values, strict=True)), "DockerNetSampleTime": None if time is None else int(time)}
+
+
+def for_slot_ad(job: Job, usage: Usage, rates: tuple[int, ...], time: float | None) -> dict[str, Value]:
+    """The cron job counts on the first naming the job."""
+    totals = {total.name: getattr(usage, total.field) for total in TOTALS if total.name in _SLOT_TOTALS}
+    return {"DockerNetJob": str(job), **totals, **of_sample(rates, time)}
 
 
 def of_run(record: Record) -> dict[str, Value]:

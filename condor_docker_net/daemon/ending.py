@@ -37,6 +37,7 @@ async def finish(node: Node, run: Run) -> None:
             meter.note_rates(run)
             meter.name_missing(run)
             run.ended = time.time()
+            node.endings += 1
             if run.sampler:
                 run.sampler.cancel()
             journal.save(run)
@@ -137,6 +138,7 @@ async def _clean_up(node: Node, run: Run) -> None:
     if not failures:
         run.cleaned = True
         node.addresses.discard(run.link.address if run.link else "")
+        node.holders.retire(run)
         for endpoint in (run.endpoint or "", *run.adopted.guests):
             node.by_endpoint.pop(endpoint, None)
         journal.save(run)

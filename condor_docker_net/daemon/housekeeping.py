@@ -68,8 +68,14 @@ async def _mend_rules(node: Node) -> None:
     await enforcing.restore(node)
 
 
+async def _rules_changed(node: Node) -> None:
+    node.firewall.doubt()
+    await _mend_rules(node)
+
+
 async def keep_house(node: Node) -> None:
-    node.spawn(_react(firewall.change_notices(), lambda: _mend_rules(node)))
+    node.firewall.doubt()  # of what happened before we listened
+    node.spawn(_react(firewall.change_notices(), lambda: _rules_changed(node)))
     node.spawn(_react(uplink.change_notices(), lambda: health.check_network(node), uplink.concerns_node))
     node.spawn(allocating.watch_health(node))
     node.spawn(owing.after_reboot(node))

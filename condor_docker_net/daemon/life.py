@@ -95,6 +95,7 @@ def track(node: Node, run: Run) -> None:
     node.note_cgroups(run)
     if run.link and not run.cleaned:
         node.addresses.add(run.link.address)
+        node.holders.add(run)
         if run.link.bridge and run.link_ready:
             node.bridges.add(run.link.bridge)
     node.by_endpoint.update(dict.fromkeys(filter(None, (run.endpoint, *run.adopted.guests)), run))

@@ -19,6 +19,7 @@ from ..errors import Error
 from ..network import namespaces
 from ..network.firewall import Firewall
 from ..network.uplink import Uplink
+from .counting.holders import Holders
 from .extensions.duties import Duties
 from .run import Run
 
@@ -74,11 +75,13 @@ class Node:
         self.unclaimed: set[str] = set()  # those whose runs ended with the last boot
         self.offline: dict[str, dict[str, str]] = {}  # by resource and device: why
         self.addresses: set[str] = set()
+        self.holders = Holders()
         self.last_address: str | None = None
         self.last_bridged_address: str | None = None
         self.bridges: set[str] = set()  # that jobs have used
         self.used_slots: set[str] = set()
         self.cgroup_bases: set[PurePosixPath] = set()
+        self.endings = 0
         self.probed = 0.0
         self.ended_totals: Counter[str] = Counter()  # for the metrics
 

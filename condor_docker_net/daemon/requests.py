@@ -13,7 +13,7 @@ from pathlib import PurePosixPath
 
 from .. import __version__
 from ..cgroups.layout import cgroups_of
-from ..condor import attributes, spelling
+from ..condor import attributes, policy, spelling
 from ..errors import BadRequest, CannotServe, Error
 from ..hooks import protocol
 from . import ending, health, journal, life, processes, trial
@@ -58,9 +58,15 @@ async def _health(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
 
 
 async def _machine(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
-    """For the cron job: the problems, the version, the node's attributes, then each slot's name and attributes."""
-    texts = [*slots.of_node(node), *(text for entry in slots.of_jobs(node).items() for text in entry)]
+    """For the cron job: the problems, the version, what matchmaking needs, and a word that changes as a job ends."""
+    texts = policy.for_machine_ad(node.settings, node.bridge_works), str(node.endings)
     return Reply(protocol.OK, [*(await _health(node, peer, [])).arguments, *(text.encode() for text in texts)])
+
+
+async def _slots(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
+    """Likewise: the node's sums, then each slot's name and attributes."""
+    texts = [slots.sums(node), *(text for entry in slots.of_jobs(node).items() for text in entry)]
+    return Reply(protocol.OK, [text.encode() for text in texts])
 
 
 async def _site(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
@@ -250,6 +256,7 @@ async def _finish(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
 _VERBS: dict[str, tuple[Callable[[Node, Peer, list[bytes]], Awaitable[Reply]], int | None]] = {
     "health": (_health, 0),
     "machine": (_machine, 0),
+    "slots": (_slots, 0),
     "throttle": (_throttle, 2),
     "site": (_site, 0),
     "status": (_status, 0),

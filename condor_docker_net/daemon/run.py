@@ -111,6 +111,7 @@ class Run:
         self.lease_keeper: asyncio.Task[None] | None = None
         self.slot_ad: tuple[float | None, str] | None = None  # with the time of its sample
         self.memory_now = 0
+        self.series_stored = 0  # the time of its last point in the ledger
         self.strays: set[int] = set()
 
     def __str__(self) -> str:

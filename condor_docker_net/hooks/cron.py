@@ -1,5 +1,6 @@
 """The startd cron job: shows the daemon's health and each job's traffic, and passes condor_reconfig on to it."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ _POLL_SECONDS = 1
 _TIMEOUT_SECONDS = 20
 # For each ad that we print, the startd tries every ad on every slot. This many tries a second cost it little.
 _TRIES = 40_000
+_SLOTS_A_POLL = 20
 
 
 class Board:
@@ -53,6 +55,26 @@ class Board:
         return "".join(parts)
 
 
+class Figures:
+    """The daemon's work for these grows with the jobs, and few can be shown in a poll. So a large node asks seldom."""
+
+    def __init__(self) -> None:
+        self.sums, self.endings, self.polls = "", "", 0
+        self.jobs: dict[str, str] = {}
+
+    def refresh(self, endings: str) -> None:
+        """Once for each poll. `endings` changes when a job ends, and is empty while the daemon is away."""
+        self.polls += 1
+        if endings == self.endings and self.polls < len(self.jobs) / _SLOTS_A_POLL:
+            return
+        texts = [""]
+        with contextlib.suppress(client.Unreachable):
+            if endings and (reply := client.ask(b"slots", timeout=_TIMEOUT_SECONDS)).word == protocol.OK:
+                texts = [argument.decode() for argument in reply.arguments]
+        self.sums, self.endings, self.polls = texts[0], endings, 0
+        self.jobs = dict(zip(texts[1::2], texts[2::2], strict=True))
+
+
 def _job(lines: str) -> str:
     """The first line names the job."""
     return lines.partition("\n")[0].partition(" = ")[2].removesuffix("undefined")
@@ -70,19 +92,19 @@ def _end(tag: str, urgent: bool) -> str:
 def main() -> int:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
     startd = os.getppid()
-    board = Board()
+    board, figures = Board(), Figures()
     reconfigured = True  # a restarted startd has read its configuration too
     runs_on_failure = is_trial = False
     release = ad.read(protocol.RELEASE.encode())
     while os.getppid() == startd and ad.read(protocol.RELEASE.encode()) == release:  # else the startd runs the new one
-        problems, version, offers, sums, *slots = _ask(reconfigured)
+        problems, version, offers, endings = _ask(reconfigured)
+        figures.refresh(endings)
         if reconfigured:
             site = Site()
             runs_on_failure, is_trial = site.runs_on_failure(), site.is_trial()
         health = f"DockerNetOptIn = {is_trial}\n" + _health(problems, version, runs_on_failure) + offers
-        jobs = dict(zip(slots[::2], slots[1::2], strict=True))
-        board.earn(len(jobs))
-        sys.stdout.write(board.node(health, sums, reconfigured) + board.jobs(jobs))
+        board.earn(len(figures.jobs))
+        sys.stdout.write(board.node(health, figures.sums, reconfigured) + board.jobs(figures.jobs))
         sys.stdout.flush()
         reconfigured = signal.sigtimedwait({signal.SIGHUP}, _POLL_SECONDS) is not None
     return 0

@@ -83,11 +83,18 @@ def _block(title: str, head: str, lines: Iterable[str]) -> str:
 class Firewall:
     def __init__(self) -> None:
         self._applied: tuple[Plan, str] | None = None
+        self._is_in_doubt = False
+
+    def doubt(self) -> None:
+        """Somebody has changed the node's rules, perhaps ours."""
+        self._is_in_doubt = True
 
     def ensure(self, plan: Plan) -> bool:
         """Replace the table, in one atomic batch, unless it is just as we left it. True if it was not."""
-        if self._applied and self._applied == (plan, listing()):
+        is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
+        if self._applied and self._applied[0] == plan and (not is_in_doubt or self._applied[1] == listing()):
             return False
+        self._applied = None
         run_program("nft", "-f", "-", stdin=render(plan))
         text = listing()
         self._applied = (plan, text) if text else None

@@ -23,16 +23,19 @@ def identity(path: str | Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
+_NODE = identity(OWN)
+
+
 def of_process(pid: int) -> Path:
     return Path(f"/proc/{pid}/ns/net")
 
 
 def is_ours(pid: int) -> bool:
-    return identity(of_process(pid)) == identity(OWN)
+    return identity(f"/proc/{pid}/ns/net") == _NODE
 
 
 def is_pinned(path: Path) -> bool:
-    return path.exists() and identity(path)[0] == identity(OWN)[0]
+    return path.exists() and identity(path)[0] == _NODE[0]
 
 
 @contextlib.contextmanager

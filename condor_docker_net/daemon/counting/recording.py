@@ -36,7 +36,9 @@ def add_point(run: Run) -> None:
 
 def _with_series(run: Run) -> Record:
     points = run.series
-    if run.ended is not None and run.connected:
+    if run.ended is None and not series.has_grown(points, run.series_stored):
+        points = []  # the ledger keeps what it has
+    elif run.ended is not None and run.connected:
         # Its processes have gone, so the memory that it had last stands for the last interval.
         points = series.extended(points, run.ended - run.started, run.usage, points[-1][series.MEMORY] if points else 0)
     return replace(run.record(), series=points)
@@ -53,8 +55,10 @@ async def record(node: Node, runs: Collection[Run]) -> None:
         except Error as error:
             _report(node, error)
             return
-        for run in runs:
-            if run.id in records and records[run.id].ended is not None:
+        for run in (run for run in runs if run.id in records):
+            if points := records[run.id].series:
+                run.series_stored = points[-1][series.TIME]
+            if records[run.id].ended is not None:
                 run.recorded = True
                 metrics.count_ended(node.ended_totals, run.usage)
                 journal.save(run)

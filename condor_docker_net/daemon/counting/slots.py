@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ...condor import ads, attributes, policy
+from ...condor import ads, attributes
 from ..node import Node
 from ..run import Run
 
@@ -15,12 +15,10 @@ def _sampled(node: Node) -> list[Run]:
     return [run for run in node.by_starter.values() if run.ended is None and run.sampled]
 
 
-def of_node(node: Node) -> tuple[str, str]:
-    """What matchmaking depends on, and the sums."""
+def sums(node: Node) -> str:
     rates = [run.rates for run in _sampled(node) if run.rates]
-    sums = [sum(rate[direction] for rate in rates) for direction in (0, 1)]
-    totals = {"Total" + name: value for name, value in zip(attributes.RATES, (*sums, sum(sums)), strict=True)}
-    return policy.for_machine_ad(node.settings, node.bridge_works), _lines(totals)
+    ways = [sum(rate[direction] for rate in rates) for direction in (0, 1)]
+    return _lines({"Total" + name: value for name, value in zip(attributes.RATES, (*ways, sum(ways)), strict=True)})
 
 
 def of_jobs(node: Node) -> dict[str, str]:
@@ -29,8 +27,6 @@ def of_jobs(node: Node) -> dict[str, str]:
     for run in _sampled(node):
         node.used_slots.add(run.job.slot)
         if not run.slot_ad or run.slot_ad[0] != run.sampled:
-            values = attributes.of_run(run.record()) | attributes.of_sample(run.rates, run.sampled)
-            values["DockerNetJob"] = str(run.job)
-            run.slot_ad = run.sampled, _lines({entry.name: values[entry.name] for entry in attributes.SLOT})
+            run.slot_ad = run.sampled, _lines(attributes.for_slot_ad(run.job, run.usage, run.rates, run.sampled))
         shown[run.job.slot] = run.slot_ad[1]
     return shown

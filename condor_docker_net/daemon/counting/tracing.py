@@ -1,49 +1,34 @@
 """Logging jobs' connections as the kernel announces them, for `whois`."""
 
 import asyncio
-import contextlib
 import errno
 import socket
 import time
-from dataclasses import dataclass
-from ipaddress import ip_address
+from functools import partial
 
 from ...accounting.connections import Connection, Ends, Gap, Log
 from ...condor import places
 from ...errors import Error
 from ...network import conntrack
-from ...values import Job
 from ..node import Node
 
 _BATCH = 500  # events between two turns of the event loop
 _BATCH_PAUSE_SECONDS = 0.03  # so that a flood takes a part of one core, and no more
-_GATHER_SECONDS = 0.1
-_WRITE_SECONDS = 1
+_GATHER_SECONDS = 1  # waking costs more than an event does
+_WRITE_SECONDS = 5
 _IDLE_WRITE_SECONDS = 60
 _RESYNC_SECONDS = 30
-_LINGER_SECONDS = 10
 _MAX_WAITING = 100_000
 _SHARE = 10  # one run may fill a tenth of the log, so that it cannot push out the others' history, or its own
-
-
-@dataclass
-class _Holder:
-    run_id: str
-    job: Job
-    started: float
-    addresses: list[bytes]
-    seen: float
-    connections: int = 0
 
 
 class _Tracer:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._runs: dict[str, _Holder] = {}
-        self._holders: dict[bytes, _Holder] = {}
+        self._holders = node.holders.by_address
         self._events: list[Connection] = []
         self._gaps: dict[str, Gap] = {}
-        self._written = 0.0
+        self._written = self._heard = 0.0
         self._lost_since: float | None = None
 
     @property
@@ -52,22 +37,13 @@ class _Tracer:
 
     async def listen(self, notices: socket.socket) -> None:
         away_since = await asyncio.to_thread(self._log.last_written)
-        self._learn_addresses()
-        if self._runs:
-            since = max(away_since, min(holder.started for holder in self._runs.values()))
+        if self._holders:
+            since = max(away_since, min(holder.started for holder in self._holders.values()))
             self._add_gap(since, "the daemon was not listening; it found only what the kernel still remembered")
             await self._resync(since)
-        loop, heard = asyncio.get_running_loop(), time.time()
-        readable = asyncio.Event()
+        self._heard = time.time()
         while self._node.settings.whois_connections:
-            loop.add_reader(notices, readable.set)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(readable.wait(), _WRITE_SECONDS)
-            loop.remove_reader(notices)
-            readable.clear()
-            self._learn_addresses()
-            emptied = self._receive(notices, heard)
-            heard = time.time() if emptied else heard
+            emptied = self.receive(notices)
             if self._lost_since and (emptied or time.time() - self._lost_since > _RESYNC_SECONDS):
                 since, self._lost_since = self._lost_since, None
                 self._add_gap(since, "connections came faster than they could be logged")
@@ -75,23 +51,7 @@ class _Tracer:
             await self._write()
             await asyncio.sleep(_GATHER_SECONDS if emptied else _BATCH_PAUSE_SECONDS)
 
-    def _learn_addresses(self) -> None:
-        """A run is remembered a little longer than the daemon has it, since its last events may still be queued."""
-        now = time.monotonic()
-        for run in self._node.runs.values():
-            if holder := self._runs.get(run.id):
-                holder.seen = now
-            elif run.link and run.mode == "nat" and not run.cleaned:
-                addresses = [ip_address(text).packed for text in (run.link.address, run.link.address6) if text]
-                holder = self._runs[run.id] = _Holder(run.id, run.job, run.started, addresses, now)
-                self._holders |= dict.fromkeys(addresses, holder)
-        for holder in [holder for holder in self._runs.values() if now - holder.seen > _LINGER_SECONDS]:
-            del self._runs[holder.run_id]
-            for address in holder.addresses:
-                if self._holders.get(address) is holder:
-                    del self._holders[address]
-
-    def _receive(self, notices: socket.socket, heard: float) -> bool:
+    def receive(self, notices: socket.socket) -> bool:
         """True if nothing more is waiting."""
         now = time.time()
         for _ in range(_BATCH):
@@ -99,11 +59,12 @@ class _Tracer:
                 for flow in conntrack.parse(notices.recv(1 << 14)):
                     self._note(flow, now)
             except BlockingIOError:
+                self._heard = now
                 return True
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                self._lost_since = self._lost_since or heard
+                self._lost_since = self._lost_since or self._heard
         return False
 
     async def _resync(self, since: float) -> None:
@@ -139,17 +100,19 @@ class _Tracer:
     async def _write(self) -> None:
         now, settings = time.time(), self._node.settings
         is_due = self._events or self._gaps or "whois" in self._node.warnings
-        if abs(now - self._written) < (_WRITE_SECONDS if is_due else _IDLE_WRITE_SECONDS):
+        pause = _GATHER_SECONDS if len(self._events) > _BATCH else _WRITE_SECONDS if is_due else _IDLE_WRITE_SECONDS
+        if abs(now - self._written) < pause:
             return
         self._written = now
         keep_since = now - settings.retention if settings.retention else 0
+        events, gaps, self._events, self._gaps = self._events, self._gaps, [], {}
         try:
-            arguments = self._events, self._gaps.values(), int(now), settings.whois_connections, keep_since
+            arguments = events, gaps.values(), int(now), settings.whois_connections, keep_since
             await asyncio.to_thread(self._log.write, *arguments)
         except Error as error:
+            self._events[:0], self._gaps = events, self._gaps | gaps
             self._node.warnings.set("whois", f"{error}; connections wait in memory until that is mended")
             return
-        self._events, self._gaps = [], {}
         off = "whois learns of no connections; set the sysctl net.netfilter.nf_conntrack_events to 1"
         self._node.warnings.set("whois", off if conntrack.events_are_off() else None)
 
@@ -163,7 +126,10 @@ async def trace(node: Node) -> None:
         elif node.config.site:
             try:
                 with conntrack.notices() as notices:
+                    node.holders.before_reuse = partial(tracer.receive, notices)
                     await tracer.listen(notices)
             except (Error, OSError) as error:
                 node.warnings.set("whois", f"cannot log connections for whois: {error}")
+            finally:
+                node.holders.before_reuse = lambda: None
         await asyncio.sleep(2)
