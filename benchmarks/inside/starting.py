@@ -9,6 +9,8 @@ from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
+import psutil
+
 from . import pool
 from .pool import PEERS, Jobs, ratio, sh, tell
 
@@ -101,13 +103,23 @@ def path() -> None:
     ratio(f"the {added:.0f} ms that we add, beside that", added / both, 0.6)
 
 
+def _busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.irq + times.softirq
+
+
 def _beside_stock(what: str, goal: float, submit: Callable[[], Jobs]) -> None:
     spans: dict[str, list[float]] = {"stock": [], "ours": []}
+    work: dict[str, list[float]] = {"stock": [], "ours": []}
     for number in range(LONG_ROUNDS):
         for arm in sorted(spans, reverse=number % 2 == 0):
             with pool.arm(arm):
-                spans[arm].append(submit().span())
+                before, jobs = _busy_seconds(), submit()
+                spans[arm].append(jobs.span())
                 pool.settle()
+                work[arm].append(1000 * (_busy_seconds() - before) / jobs.count)
+    for arm, values in work.items():
+        tell(f"the machine's CPU time for a job: {arm}", values, "ms")
     stock, ours = (tell(f"{what}: {arm}", values, "s") for arm, values in spans.items())
     ratio("beside stock", ours / stock, goal)
 
