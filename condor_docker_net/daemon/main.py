@@ -14,7 +14,7 @@ from pathlib import Path
 from .. import __version__, paths
 from ..cgroups import layout
 from ..errors import Error
-from ..network import docker_driver
+from ..network import docker_driver, namespaces
 from . import health, housekeeping, requests
 from .adopted import guests
 from .connecting import endpoints
@@ -33,13 +33,14 @@ def run(log_file: Path | None) -> None:
         raise Error("the daemon must run as root")
     os.umask(0o022)
     _start_logging(log_file)
-    for directory, mode in ((paths.HOSTS, 0o755), (paths.JOURNAL, 0o700), (paths.NAMESPACES, 0o700)):
+    for directory, mode in ((paths.HOSTS, 0o755), (paths.JOURNAL, 0o700)):
         directory.mkdir(mode, parents=True, exist_ok=True)
     try:
         # The descriptor stays open, and the lock held, until we exit.
         fcntl.flock(os.open(paths.LOCK, os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise Error("the daemon is already running") from None
+    namespaces.make_pinboard(paths.NAMESPACES)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     log.info("condor_docker_net %s starts", __version__)

@@ -23,8 +23,7 @@ def remove_links(this: Host) -> Iterator[str]:
         if links.run_id_of(name):
             links.delete(name)
             yield f"deleted the interface {name}"
-    for pin in paths.NAMESPACES.glob("*"):
-        namespaces.unpin(pin)
+    namespaces.remove_pinboard(paths.NAMESPACES)
 
 
 def remove_rules(this: Host) -> Iterator[str]:

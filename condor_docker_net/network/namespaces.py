@@ -14,6 +14,7 @@ from ..system import read_small
 
 NS_GET_USERNS = 0xB701
 MNT_DETACH = 2
+MS_PRIVATE = 0x40000
 OWN = "/proc/thread-self/ns/net"
 _TCP_LISTEN = "0A"
 
@@ -65,6 +66,22 @@ def inside(path: Path | None) -> Iterator[None]:
     with opened(path) as target, _returning():
         namespace.setns(target, CLONE_NEWNET)
         yield
+
+
+def make_pinboard(folder: Path) -> None:
+    """A private mount, or each new pin would be passed on to every running job's mount table. Safe to repeat."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if not folder.is_mount() and not any(folder.iterdir()):
+        namespace.libc("mount", b"tmpfs", bytes(folder), b"tmpfs", 0, b"mode=0700", doing=f"mount {folder}")
+        namespace.libc("mount", None, bytes(folder), None, MS_PRIVATE, None, doing=f"mount {folder}")
+
+
+def remove_pinboard(folder: Path) -> None:
+    """Safe to repeat."""
+    for path in folder.glob("*"):
+        unpin(path)
+    if folder.is_mount():
+        namespace.unmount(bytes(folder), MNT_DETACH)
 
 
 def pin(descriptor: int | None, path: Path) -> None:
