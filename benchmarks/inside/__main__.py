@@ -15,7 +15,7 @@ PARTS = {
     "burst": starting.burst,
     "accuracy": accuracy.compare,
     "crowd": crowd.watching,
-    "scale": crowd.scale,
+    "scale": crowd.scale,  # last, as it leaves the node full
 }
 
 
@@ -29,7 +29,7 @@ def main() -> int:
     status = 0
     parser = argparse.ArgumentParser(prog="make bench PARTS=")
     parser.add_argument("parts", nargs="*", choices=PARTS)
-    parts = parser.parse_args().parts or PARTS
+    parts = [part for part in PARTS if part in (parser.parse_args().parts or PARTS)]
     pool.prepare()
     print(f"{os.cpu_count()} cores, Linux {platform.release()}; median (least to most)")
     for part in parts:

@@ -16,6 +16,7 @@ from . import pool
 from .pool import FAR, PEERS, PORT, Jobs, ratio, sh, tell
 
 CROWD = 250
+BATCH = 50
 INTERVAL = 15  # the default DOCKER_NET_UPDATE_INTERVAL, which the peers get too
 WINDOWS = 3
 CYCLE = 5  # intervals from one report to the starter to the next
@@ -121,21 +122,24 @@ def watching() -> None:
 
 
 def scale() -> None:
-    """The same 50 short jobs, among ever more that are running."""
+    """The same 50 short jobs, among ever more that are running. They stay: a startd chokes on so many removals."""
     daemon, running, first = pool.daemon(), 0, None
-    for crowd in (0, 250, pool.SLOTS - 50):
+
+    def idle() -> float:
+        return _share_of_core(lambda: [daemon], windows=1)[0] / 100
+
+    Jobs("", BATCH).span()
+    for crowd in (0, CROWD, pool.SLOTS - BATCH):
         if crowd:
             Jobs("exec sleep 3600", crowd - running).started()
             running = crowd
-        before = pool.cpu_seconds([daemon])
-        time.sleep(INTERVAL)
-        idle = (pool.cpu_seconds([daemon]) - before) / INTERVAL
-        before, began = pool.cpu_seconds([daemon]), time.monotonic()
-        Jobs("sleep 5", 50).span()
-        spent = pool.cpu_seconds([daemon]) - before - idle * (time.monotonic() - began)
+            time.sleep(2 * INTERVAL)  # young jobs are sampled more often
+        share, before, began = idle(), pool.cpu_seconds([daemon]), time.monotonic()
+        Jobs("sleep 5", BATCH).span()
+        spent, seconds = pool.cpu_seconds([daemon]) - before, time.monotonic() - began
+        spent -= seconds * statistics.mean([share, idle()])
         memory = daemon.memory_info().rss
         first = first or memory
         each = f", {(memory - first) / crowd / 1000:.0f} kB more for each" if crowd else ""
-        cost = f"{1000 * spent / 50:.1f} ms of the daemon's CPU for one more"
+        cost = f"{1000 * spent / BATCH:.1f} ms of the daemon's CPU for one more"
         print(f"  among {crowd:4} jobs: {cost}; {memory / 1e6:.0f} MB{each}")
-    pool.settle()

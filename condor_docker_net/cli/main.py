@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -46,11 +47,16 @@ def main() -> int:
     options = parser().parse_args()
     try:
         status: int = options.run(options)
-    except (Error, OSError) as error:
-        if not isinstance(error, BrokenPipeError):
-            for line in str(error).splitlines():
-                print(f"condor_docker_net {options.verb}: {line}", file=sys.stderr)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # else the last flush complains
         return 1
+    except (Error, OSError) as error:
+        for line in str(error).splitlines():
+            print(f"condor_docker_net {options.verb}: {line}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
     return status
 
 

@@ -32,3 +32,12 @@ def test_usage_errors_exit_2_and_each_verb_has_help():
     assert [run(*words).returncode for words in ([], ["what"], ["setup", "--role", "cm"])] == [2, 2, 2]
     for verb in ("setup", "doctor", "status", "daemon"):
         assert run(verb, "--help").stdout.startswith(f"usage: condor_docker_net {verb}")
+
+
+def test_a_reader_that_has_gone_gets_no_complaint():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as pipe:
+        command = [PROGRAM, "export", "--format", "adstash"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True, env={"PATH": "/none"})
+    assert (done.returncode, done.stderr) == (1, "")
