@@ -123,3 +123,16 @@ def test_whois_finds_a_connection_made_while_the_daemon_was_away_and_names_a_flo
         ask = f"condor_docker_net whois --at {at} --slack 600 --address 192.0.2.2 --json"
         pool.wait("the gap", lambda: f"job {job.id} of alice made more connections" in pool.attempt(ask).stderr)
         assert 90 <= sum(match["ClusterId"] == job.cluster for match in json.loads(pool.sh(ask))) <= 100
+
+
+def test_whois_names_the_job_that_answered_on_a_published_port(pool):
+    job = pool.submit(
+        "busybox nc -l -p 8080 -e echo hello &\n" + PAUSE, my_ContainerServiceNames='"web"', my_web_ContainerPort=8080
+    )
+    job.scratch()
+    port = job.wait("the port", lambda ad: ad.get("web_HostPort"))["web_HostPort"]
+    at = int(pool.sh("date +%s"))
+    pool.wait("the answer", lambda: pool.attempt(f"busybox nc 192.0.2.1 {port}", far=True).stdout)
+    match, *_ = pool.wait("the log", lambda: whois(pool, f"--at {at} --slack 30 --port {port}"))
+    assert (match["ClusterId"], match["Direction"], match["JobPort"]) == (job.cluster, "in", 8080)
+    assert match["RemoteAddress"] == "192.0.2.2"

@@ -15,7 +15,8 @@ from ..node import Node
 _BATCH = 500  # events between two turns of the event loop
 _BATCH_PAUSE_SECONDS = 0.03  # so that a flood takes a part of one core, and no more
 _GATHER_SECONDS = 1  # waking costs more than an event does
-_WRITE_SECONDS = 5
+_FEW_ADDRESSES = 64
+_STEADY_WRITE_SECONDS = 5
 _IDLE_WRITE_SECONDS = 60
 _RESYNC_SECONDS = 30
 _MAX_WAITING = 100_000
@@ -100,8 +101,10 @@ class _Tracer:
     async def _write(self) -> None:
         now, settings = time.time(), self._node.settings
         is_due = self._events or self._gaps or "whois" in self._node.warnings
-        pause = _GATHER_SECONDS if len(self._events) > _BATCH else _WRITE_SECONDS if is_due else _IDLE_WRITE_SECONDS
-        if abs(now - self._written) < pause:
+        # On a full node there is always something to write, and a transaction costs far more than an event.
+        is_steady = len(self._holders) > _FEW_ADDRESSES and len(self._events) < _BATCH
+        pause = _STEADY_WRITE_SECONDS if is_steady else _GATHER_SECONDS
+        if abs(now - self._written) < (pause if is_due else _IDLE_WRITE_SECONDS):
             return
         self._written = now
         keep_since = now - settings.retention if settings.retention else 0
