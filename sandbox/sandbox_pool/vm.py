@@ -49,18 +49,7 @@ def boot(state: State) -> None:
             [
                 *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "stdio"),
                 # Emulated, because build machines that are virtual themselves may offer a KVM that fails.
-                *(
-                    "-machine",
-                    "q35",
-                    "-accel",
-                    "tcg,thread=multi",
-                    "-cpu",
-                    "Nehalem",
-                    "-smp",
-                    "2",
-                    "-m",
-                    "5G",
-                ),
+                *("-machine", "q35", "-accel", "tcg,thread=multi", "-cpu", "Nehalem", "-smp", "2", "-m", "5G"),
                 *("-kernel", f"{image}/kernel", "-initrd", f"{image}/initrd", "-append", _KERNEL_ARGUMENTS),
                 *("-drive", f"file={disk},if=virtio,cache=unsafe,discard=unmap", "-device", "virtio-rng-pci"),
                 *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
