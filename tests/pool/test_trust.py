@@ -106,15 +106,22 @@ def test_a_job_cannot_send_from_another_address(pool):
 
 
 def test_a_job_that_dodges_the_wrapper_is_not_silently_uncounted(pool):
-    """LD_PRELOAD reaches into the wrapper: here it turns setns into nothing."""
+    """LD_PRELOAD reaches into the wrapper: here every step of entering seems to succeed, and does nothing."""
     source = """
-long syscall(long, ...);
-int setns() { return 0; }
-int mount() { return 0; }
-int unshare(int flags) { return flags == 0x20000 /* CLONE_NEWNS */ ? 0 : syscall(SYS_unshare, flags); }"""
-    pool.sh("cc -shared -fPIC -include sys/syscall.h -o dodge.so -x c -", stdin=source.encode(), user="alice")
+#include <dlfcn.h>
+#include <sys/syscall.h>
+long syscall(long number, long a, long b, long c, long d, long e, long f) {
+    if (number == SYS_open_tree || number == SYS_move_mount) return 0;
+    return ((long (*)(long, ...))dlsym(RTLD_NEXT, "syscall"))(number, a, b, c, d, e, f);
+}
+int setns(int descriptor, int kind) { return 0; }
+int unshare(int flags) { return flags == 0x20000 /* CLONE_NEWNS */ ? 0 : syscall(SYS_unshare, flags, 0, 0, 0, 0, 0); }
+"""
+    pool.sh("cc -shared -fPIC -D_GNU_SOURCE -o dodge.so -x c -", stdin=source.encode(), user="alice")
     job = pool.submit("sleep 60", environment="LD_PRELOAD=/home/alice/dodge.so", requirements="NumJobStarts == 0")
-    assert "did not enter its namespace" in job.records()[0]["gaps"]
+    gaps = job.records()[0]["gaps"]
+    assert "did not enter its namespace" in gaps
+    assert "wrapper failed" not in gaps
     assert pool.machine()["DockerNetHealthy"]
 
 
