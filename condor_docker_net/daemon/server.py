@@ -99,10 +99,11 @@ class Server:
                     reply = refusal(f"bad request: {error}")
                 else:
                     reply = await self._handle(self._node, peer, verb, arguments)
-                await _send(connection, reply)
-                if reply.after:
-                    with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):  # a quick client hangs up while we are still sending
+                    await _send(connection, reply)
+                    if reply.after:
                         await _read(connection, 1)
+                if reply.after:
                     reply.after()
             finally:
                 allowance.connections -= 1

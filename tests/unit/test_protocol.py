@@ -1,5 +1,8 @@
+import asyncio
+import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -34,6 +37,20 @@ def test_the_wire_format_is_that_of_version_1():
     assert protocol.encode(protocol.VERSION, b"enter", b"job") == b"\0\0\0\x0c1\0enter\0job\0"
     with pytest.raises(ValueError, match="NUL"):
         protocol.encode(b"a\0b")
+
+
+def test_a_client_that_hangs_up_first_does_not_escape_what_follows_the_reply():
+    client, connection = socket.socketpair()
+    connection.setblocking(False)
+    client.sendall(protocol.encode(protocol.VERSION, b"enter"))
+    followed = []
+
+    async def handle(*_):
+        client.close()
+        return server.Reply(protocol.OK, after=lambda: followed.append(True))
+
+    asyncio.run(server.Server(SimpleNamespace(by_starter={}), handle)._converse(connection))
+    assert followed
 
 
 @given(st.text())
