@@ -126,7 +126,7 @@ async def _throttle(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
 async def _prepare(node: Node, peer: Peer, arguments: list[bytes]) -> Reply:
     if not peer.starter or not peer.on_host_network or not processes.is_startd(peer.grandparent):
         return Reply(protocol.PASS)  # a user's own HTCondor, perhaps, that reads the node's configuration
-    async with node.config_lock:
+    async with node.config_lock:  # one at a time, so that no two runs take the same address
         if peer.starter not in node.by_starter and (problems := health.problems(node)):
             raise Error("; ".join(problems))
         return Reply(protocol.OK, [(await life.begin(node, peer, *arguments)).encode()])
