@@ -123,7 +123,9 @@ def watching() -> None:
 
 def scale() -> None:
     """The same 50 short jobs, among ever more that are running. They stay: a startd chokes on so many removals."""
-    daemon, running, first = pool.daemon(), 0, None
+    # What sampling costs is for `watching` to say. Here it would drown the batch, which a full startd lets in slowly.
+    (pool.CONFIG / "61-scale").write_text("DOCKER_NET_UPDATE_INTERVAL = 60 min\n")
+    daemon, running, first = pool.new_daemon(), 0, None
 
     def idle() -> float:
         return _share_of_core(lambda: [daemon], windows=1)[0] / 100

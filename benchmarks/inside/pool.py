@@ -71,6 +71,15 @@ def daemon() -> psutil.Process:
     return psutil.Process(int(sh("pgrep -of 'bin/condor_docker_net [d]aemon'")))
 
 
+def new_daemon() -> psutil.Process:
+    """One that has no freed memory to use again. condor_master starts it."""
+    old = daemon()
+    old.kill()
+    old.wait()
+    wait("the daemon", lambda: not subprocess.run(["condor_docker_net", "status"], capture_output=True).returncode)
+    return daemon()
+
+
 def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
     """With their threads, past and present, to the nanosecond."""
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)  # clock_getcpuclockid
