@@ -221,6 +221,7 @@ def test_doctor_names_a_forward_chain_that_we_cannot_open(pool):
 
 @pytest.mark.faults
 def test_running_jobs_finish_with_their_output_after_a_removal(pool):
+    """By hand, not with `setup --remove`. A starter keeps its DOCKER, so the hooks must stay for a Docker job."""
     jobs = [pool.submit(PAUSE + get(MB) + "echo done >result; exit 5", universe) for universe in UNIVERSES]
     for job in jobs:
         job.scratch()
@@ -228,9 +229,13 @@ def test_running_jobs_finish_with_their_output_after_a_removal(pool):
     try:
         pool.sh(f"rm {CONFIG_D}/99-condor_docker_net-*; condor_reconfig")
         pool.wait("the startd to forget us", lambda: "DockerNet" not in str(pool.machine()["Start"]))
-        pool.sh(f"mv {package} /root/package; rm -r {LIBEXEC}")
-        for job in jobs:
-            job.resume()
+        pool.sh(f"mv {package} /root/package")
+        vanilla, docker = jobs
+        docker.resume()
+        pool.wait("dockerd to give up on our driver", lambda: pool.attempt("pgrep -f 'docker [s]tart'").returncode)
+        docker.ended()
+        pool.sh(f"rm -r {LIBEXEC}")
+        vanilla.resume()
         for job in jobs:
             assert job.ended()["ExitCode"] == 5
             assert pool.sh(f"cat {job.folder}/result") == "done\n"
