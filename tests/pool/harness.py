@@ -39,9 +39,9 @@ def get(count, host="192.0.2.2", port=PORT):
 
 
 def put(count, host="192.0.2.2", port=PORT):
-    return _over_tcp(
-        host, port, f"echo put {count}; busybox dd if=/dev/zero bs={MB} count={count // MB} status=none; read x || :"
-    )
+    """From the core that the uplink's answers come in on. Sent from two, packets overtake and some go twice."""
+    send = f"busybox dd if=/dev/zero bs={MB} count={count // MB} status=none"
+    return _over_tcp(host, port, f"busybox taskset -p 1 $$ >/dev/null 2>&1; echo put {count}; {send}; read x || :")
 
 
 WHO = "echo who | busybox nc 192.0.2.2 5001\n"
