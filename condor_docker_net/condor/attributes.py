@@ -185,4 +185,6 @@ def for_job_ad(record: Record, earlier: Usage, extra: dict[str, Value], fallback
     copies = {FALLBACK_PREFIX + name: value for name, value in values.items()} if fallback else {}
     # Where we have no figure, HTCondor's own is better than none.
     mirrors = {mirror.name: value for mirror in MIRRORS if (value := mirror.value(record)) is not None}
-    return {**mirrors, **copies, **values}
+    # The mirrors come late, as an update that the starter sends after them, and before its last, takes them away again.
+    state = {"DockerNetState": values.pop("DockerNetState")}
+    return {**copies, **values, **mirrors, **state}

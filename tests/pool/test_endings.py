@@ -66,7 +66,6 @@ def test_exit_status_and_a_large_output_arrive_intact(pool, universe):
     assert (ad["ExitCode"], ad["DockerNetState"]) == (42, "final")
     assert_carried(ad["NetworkIn"], 20 * MB)
     assert ad["NetworkOut"] < MB  # HTCondor's own transfer is not the job's traffic
-    assert ad["NetworkInputMb"] == pytest.approx(ad["NetworkIn"] / MB)
     digest = pool.sh(f"sha256sum {job.folder}/big; rm {job.folder}/big").split()[0]
     assert digest == hashlib.sha256(b"0123456\n" * (25 * MB)).hexdigest()
 

@@ -19,14 +19,23 @@ def test_a_short_job_ends_with_exact_totals(pool, universe):
     assert (ad["DockerNetState"], ad["DockerNetRun"], ad["DockerNetGaps"]) == ("final", 1, "")
     assert ad["NetworkMode"] == "nat" and ad["NetworkAddress"].startswith("198.18.")
     assert ad["CumulativeNetworkIn"] == ad["NetworkIn"]
-    assert ad["NetworkInputMb"] == pytest.approx(ad["NetworkIn"] / MB)
-    assert ad["NetworkOutputMb"] == pytest.approx(ad["NetworkOut"] / MB)
-    assert ad["BlockWriteKbytes"] == ad["BlkioWriteBytes"] // 1024
     assert not [name for name in ad if name.startswith("Chirp")]
     (row,) = job.records()
     assert (row["owner"], row["global_id"], row["run_number"]) == ("alice", ad["GlobalJobId"], 1)
     assert (row["network_in"], row["network_out"]) == (ad["NetworkIn"], ad["NetworkOut"])
     assert (row["write_bytes"], row["memory_peak"]) == (ad["BlkioWriteBytes"], ad["MemoryPeakBytes"])
+
+
+@pytest.mark.core
+def test_htcondors_own_attributes_mirror_ours(pool):
+    """Without periodic updates: one in the job's last milliseconds would leave HTCondor's own figures."""
+    script = get(5 * MB) + put(2 * MB) + write_direct(5) + f"busybox head -c {50 * MB} /dev/zero >output"
+    with pool.configured("STARTER_INITIAL_UPDATE_INTERVAL = 3600\nSTARTER_UPDATE_INTERVAL = 3600"):
+        ads = [job.succeeded() for job in [pool.submit(script, universe) for universe in ("vanilla", "docker")]]
+    for ad in ads:
+        assert ad["NetworkInputMb"] == pytest.approx(ad["NetworkIn"] / MB)
+        assert ad["NetworkOutputMb"] == pytest.approx(ad["NetworkOut"] / MB)
+        assert ad["BlockWriteKbytes"] == ad["BlkioWriteBytes"] // 1024 >= 5 * 1024
 
 
 @pytest.mark.core
