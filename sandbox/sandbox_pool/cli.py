@@ -2,18 +2,24 @@
 
 import argparse
 import os
+import re
 import signal
 
 from . import pool, rootfs
 from .machine import SandboxError, say
-from .state import CHECKOUT, Spec
+from .state import CHECKOUT, NAME, Spec, names
+
+# The name is part of the path of the VM's control socket, which may have 107 bytes.
+_VALID_NAME = re.compile(r"[A-Za-z0-9_-]{0,40}")
 
 
 def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
-    if arguments.verb == "up" and arguments.vm and arguments.condor != rootfs.BOOTABLE:
+    if arguments.verb in ("up", "build") and arguments.vm and arguments.condor != rootfs.BOOTABLE:
         parser.error(f"--vm boots only --condor {rootfs.BOOTABLE}")
+    if not _VALID_NAME.fullmatch(NAME):
+        parser.error(f"DOCKER_NET_SANDBOX_NAME is {NAME!r}; use at most 40 letters, digits, - and _")
     if os.geteuid() != 0:
         say("the sandbox needs root; try sudo")
         return 1
@@ -32,8 +38,15 @@ def main() -> int:
                 pool.execute(arguments.command, arguments.user, arguments.far)
             case "sync":
                 pool.sync()
+            case "down" if arguments.prefix is not None:
+                pool.down_all(arguments.prefix)
             case "down":
                 pool.down()
+            case "list":
+                for name in names():
+                    print(name or "(default)")
+            case "build":
+                pool.build(Spec(arguments.condor, arguments.vm, slots=0, checkout=str(CHECKOUT)))
     except (SandboxError, OSError) as error:
         say(str(error))
         return 1
@@ -47,14 +60,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pool",
         description="A real, throwaway HTCondor pool on this machine, with no route to anywhere else.",
-        epilog="The cache is in $DOCKER_NET_SANDBOX_CACHE, by default /var/cache/condor_docker_net-sandbox. "
-        "Delete it, with the pool down, to get newer packages.",
+        epilog="Pools with different values of $DOCKER_NET_SANDBOX_NAME run side by side. "
+        "Their cache is in $DOCKER_NET_SANDBOX_CACHE, by default /var/cache/condor_docker_net-sandbox. "
+        "Delete it, with all pools down, to get newer packages.",
     )
     verbs = parser.add_subparsers(dest="verb", required=True)
 
     up = verbs.add_parser("up", help="start the pool, replacing a different one; return when jobs can run")
-    up.add_argument("--condor", type=int, choices=rootfs.SUITES, default=25, help="its version (default 25)")
-    up.add_argument("--vm", action="store_true", help="in an emulated machine with systemd and cgroup v2")
+    build = verbs.add_parser("build", help="only put into the cache what `up` would need")
+    for verb in (up, build):
+        verb.add_argument("--condor", type=int, choices=rootfs.SUITES, default=25, help="its version (default 25)")
+        verb.add_argument("--vm", action="store_true", help="in an emulated machine with systemd and cgroup v2")
     up.add_argument("--stock", action="store_true", help="without the plugin")
     up.add_argument("--two-hosts", action="store_true", help="with the access point on the far host")
     up.add_argument("--slots", type=_positive, default=8, metavar="N", help="jobs at a time (default 8)")
@@ -65,7 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     execute.add_argument("command", nargs=argparse.REMAINDER, action=_Command, metavar="-- CMD...")
 
     verbs.add_parser("sync", help="install this checkout into the running pool again, and run its setup")
-    verbs.add_parser("down", help="remove all but the cache")
+    down = verbs.add_parser("down", help="remove all but the cache")
+    down.add_argument("--prefix", metavar="TEXT", help="of every pool whose name begins with TEXT")
+    verbs.add_parser("list", help="name the pools that are up")
     return parser
 
 

@@ -1,12 +1,17 @@
 """Run programs on the machine that holds the sandbox, and install those it lacks."""
 
+import fcntl
 import os
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+# apt fails, and does not wait, when another apt has its lists. The Makefile takes this lock too.
+_APT_LOCK = Path("/run/condor_docker_net-sandbox-apt.lock")
 
 
 class SandboxError(Exception):
@@ -38,13 +43,29 @@ def tail(text: str, lines: int = 40) -> str:
     return "\n".join(text.splitlines()[-lines:])
 
 
+@contextmanager
+def locked(file: Path, what: str) -> Iterator[None]:
+    with file.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"waiting for another command to finish with {what}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def apt_get(*arguments: str) -> str:
+    with locked(_APT_LOCK, "apt"):
+        return run("apt-get", *arguments)
+
+
 def install(*packages: str) -> None:
     if not shutil.which("apt-get"):
         raise SandboxError(f"cannot install {', '.join(packages)}: this machine has no apt-get")
     say(f"installing {', '.join(packages)}")
     os.environ["DEBIAN_FRONTEND"] = "noninteractive"
-    run("apt-get", "update")
-    run("apt-get", "install", "--yes", "--no-install-recommends", *packages)
+    apt_get("update")
+    apt_get("install", "--yes", "--no-install-recommends", *packages)
 
 
 def ensure_programs(package_of: Mapping[str, str]) -> None:

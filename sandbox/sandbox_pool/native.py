@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import cgroups, product, rootfs
 from .machine import SandboxError, ensure_programs, run
-from .state import CONSOLE, FOLDER, GUEST_FILES, Process, State
+from .state import CONSOLE, FOLDER, GUEST_FILES, Process, Spec, State
 
 PATIENCE = 120.0
 """Seconds that one step of starting may take."""
@@ -21,14 +21,19 @@ _IN_CGROUPS = 'until [ "$1" = -- ]; do echo $$ >"$1/cgroup.procs"; shift; done; 
 _FORK_INIT = '"$@" >&2 & echo $!'
 
 
+def build(spec: Spec) -> list[Path]:
+    """Return the layers of the pool's root, lowest first."""
+    root = rootfs.ensure_root(spec.condor)
+    return [root, product.ensure_dependencies(root)] if spec.checkout else [root]
+
+
 def boot(state: State) -> None:
     ensure_programs({"unshare": "util-linux", "losetup": "mount"})
-    layers = [rootfs.ensure_root(state.spec.condor)]
-    if state.spec.checkout:
-        layers.append(product.ensure_dependencies(layers[0]))
+    layers = build(state.spec)
 
     hierarchies = cgroups.hierarchies()
-    name = f"condor_docker_net-sandbox-{os.getpid()}"
+    # A pool outlives this process, so a later pool could be started under the same pid.
+    name = f"condor_docker_net-sandbox-{FOLDER.name}-{os.getpid()}"
     state.cgroups = [str(hierarchy.parent / name) for hierarchy in hierarchies]
     state.save()
     for hierarchy in hierarchies:

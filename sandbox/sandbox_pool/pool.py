@@ -3,6 +3,8 @@
 import os
 import secrets
 import shutil
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +12,7 @@ from typing import NoReturn, Protocol
 
 from . import cache, native, product, vm
 from .machine import SandboxError, run, say, tail
-from .state import CONSOLE, FOLDER, GUEST_FILES_INSIDE, Spec, State
+from .state import CHECKOUT, CONSOLE, FOLDER, GUEST_FILES_INSIDE, Spec, State, names
 
 _PROVISION = f"{GUEST_FILES_INSIDE}/provision"
 _SOURCE = "/opt/src"
@@ -26,8 +28,12 @@ class Backend(Protocol):
     def halt(self, state: State) -> None: ...
 
 
+def build(spec: Spec) -> None:
+    (vm if spec.vm else native).build(spec)
+
+
 def up(spec: Spec) -> None:
-    with cache.locked():
+    with cache.locked(FOLDER):
         state = State.load()
         if state and state.spec == spec and state.provisioned and state.alive():
             _await_slots(state)
@@ -53,12 +59,24 @@ def up(spec: Spec) -> None:
 
 
 def down() -> None:
-    with cache.locked():
+    with cache.locked(FOLDER):
         _remove()
 
 
+def down_all(prefix: str) -> None:
+    """Take down each pool whose name begins with `prefix`, even if one of them fails."""
+    command = [sys.executable, str(CHECKOUT / "sandbox/pool"), "down"]
+    downs = {
+        name: subprocess.Popen(command, env=os.environ | {"DOCKER_NET_SANDBOX_NAME": name})
+        for name in names()
+        if name.startswith(prefix)
+    }
+    if failed := [repr(name) for name, process in downs.items() if process.wait()]:
+        raise SandboxError(f"cannot take down the pools {', '.join(failed)}")
+
+
 def sync() -> None:
-    with cache.locked():
+    with cache.locked(FOLDER):
         state = _running()
         if not state.spec.checkout:
             raise SandboxError("cannot sync a stock pool; run `pool up` without --stock")
@@ -103,6 +121,8 @@ def _provision(state: State) -> None:
     if state.spec.checkout:
         _install_product(state)
     if state.spec.vm:
+        # Emulated on a busy machine, the startd's trial container fails, and the node then offers no Docker.
+        _run(state, "tee", "/etc/condor/config.d/52-no-docker-trial", stdin=b"DOCKER_PERFORM_TEST = false\n")
         _run(state, "systemctl", "enable", "condor.service")
     if state.spec.two_hosts:
         _run(state, "sandbox-service", "start", "condor", far=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import cache
-from .machine import SandboxError, ensure_programs, run
+from .machine import SandboxError, apt_get, ensure_programs, run
 
 SUITES = {25: "forky", 23: "trixie"}
 BOOTABLE = 25
@@ -93,10 +93,10 @@ def _transport_settings() -> list[str]:
 
 def _mirror() -> str:
     # The security archive has the same origin, but another label.
-    query = ("apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian")
-    if not run(*query).strip():
-        run("apt-get", "update")
-    mirrors = run(*query).split()
+    query = ("indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian")
+    if not apt_get(*query).strip():
+        apt_get("update")
+    mirrors = apt_get(*query).split()
     if not mirrors:
         raise SandboxError("cannot build a root file system: apt has no source for Debian's main archive")
     return mirrors[0]

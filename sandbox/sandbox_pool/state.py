@@ -15,10 +15,17 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 GUEST_FILES = CHECKOUT / "sandbox/guest"
 GUEST_FILES_INSIDE = "/opt/sandbox"
 
-FOLDER = CACHE / "pool"
+NAME = os.environ.get("DOCKER_NET_SANDBOX_NAME", "")
+"""Which of the machine's pools this command is about. The default pool's name is empty."""
+FOLDER = CACHE / (f"pool-{NAME}" if NAME else "pool")
 """Holds all that the pool writes."""
 CONSOLE = FOLDER / "console.log"
 _FILE = FOLDER / "state.json"
+
+
+def names() -> list[str]:
+    """Of all pools that are up, or that have left something to take down."""
+    return sorted(folder.name.partition("-")[2] for pattern in ("pool", "pool-*") for folder in CACHE.glob(pattern))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import cache, product, rootfs
 from .machine import SandboxError, ensure_programs, run
-from .state import CONSOLE, FOLDER, GUEST_FILES, GUEST_FILES_INSIDE, Process, State
+from .state import CONSOLE, FOLDER, GUEST_FILES, GUEST_FILES_INSIDE, Process, Spec, State
 
 PATIENCE = 600.0
 """Seconds that one step of starting may take."""
@@ -29,7 +29,8 @@ mkfs.ext4 -q -E lazy_itable_init=1,lazy_journal_init=1 -d "$2" "$3" "$4"
 """
 
 
-def boot(state: State) -> None:
+def build(spec: Spec) -> Path:
+    """Return the folder of the disk image and the kernel."""
     ensure_programs(
         {
             "qemu-system-x86_64": "qemu-system-x86",
@@ -38,7 +39,11 @@ def boot(state: State) -> None:
             "ssh": "openssh-client",
         }
     )
-    image = _ensure_image()
+    return _ensure_image()
+
+
+def boot(state: State) -> None:
+    image = build(state.spec)
     disk = FOLDER / "disk.qcow2"
     run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", disk)
     port = _free_port()
@@ -88,7 +93,7 @@ def _ensure_image() -> Path:
     # Also for a stock pool, which leaves them unused, so that one image serves both.
     dependencies = product.ensure_dependencies(root)
 
-    def build(image: Path) -> None:
+    def pack(image: Path) -> None:
         layer, merged = image / "layer", image / "merged"
         rootfs.build_layer(
             *(layer, [root, dependencies], GUEST_FILES, "sh", "-ec"),
@@ -105,7 +110,7 @@ def _ensure_image() -> Path:
         shutil.rmtree(layer)
 
     files = [file.read_text() for file in sorted(GUEST_FILES.rglob("*")) if file.is_file()]
-    return cache.ensure("vm", [root.name, dependencies.name, _PACK, _DISK_SIZE, *files], build)
+    return cache.ensure("vm", [root.name, dependencies.name, _PACK, _DISK_SIZE, *files], pack)
 
 
 def _free_port() -> int:
