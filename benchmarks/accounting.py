@@ -17,9 +17,9 @@ from datetime import datetime
 from itertools import islice
 from pathlib import Path
 
+from condor_docker_net.access_point import spool
 from condor_docker_net.accounting import reports, series
 from condor_docker_net.accounting.accounts import Accounts
-from condor_docker_net.ingest import spool
 
 QACCT = str(Path(sys.executable).with_name("condor_qacct"))
 EPOCH_FILE = Path(__file__).parents[1] / "tests/unit/formats/epochs-25/job.runs.1.0.ads"

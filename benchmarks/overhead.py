@@ -27,8 +27,7 @@ def fetch_peers(folder: Path) -> None:
 
 
 def main() -> int:
-    with cache.locked():
-        peers = cache.ensure("peers", [rootfs.SUITES[25]], fetch_peers)
+    peers = cache.ensure("peers", [rootfs.SUITES[25]], fetch_peers)
     try:
         subprocess.run([*POOL, "up", "--slots", "1000"], check=True)
         with subprocess.Popen(["tar", "-cC", peers, "."], stdout=subprocess.PIPE) as packer:

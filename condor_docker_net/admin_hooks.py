@@ -1,10 +1,10 @@
-"""Finding the admin's hooks, and refusing those that somebody else could change."""
+"""Finds the admin's hooks, and refuses those that anybody but root could change."""
 
 import os
 import stat
 from pathlib import Path
 
-from .errors import Error
+from .errors import Error, explained
 
 START, FINISH = "start.d", "finish.d"
 _LEFTOVERS = ("~", ".bak", ".swp", ".rpmnew", ".rpmsave", ".rpmorig", ".dpkg-old", ".dpkg-new", ".dpkg-dist")
@@ -12,7 +12,7 @@ _MAX_LINKS = 40
 
 
 def listed(directory: Path, stage: str) -> list[Path]:
-    """In the order of their names."""
+    """Return a stage's executable hooks, sorted by name, without dot files and backups."""
     try:
         paths = sorted((directory / stage).iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -32,9 +32,9 @@ def problems(directory: Path) -> list[str]:
 
 
 def check(hook: Path) -> None:
-    """The hook, each directory above it, and the same for all that its symbolic links lead through."""
+    """Raise an Error unless only root can change the hook, its parent directories, and its symbolic links' targets."""
     waiting = [hook]
-    try:
+    with explained(f"the hook {hook} is refused"):
         for _ in range(_MAX_LINKS):
             if not waiting:
                 return
@@ -47,6 +47,4 @@ def check(hook: Path) -> None:
                     raise Error(f"the hook {hook} is refused: others than root can write {part}; mend that")
                 if stat.S_ISLNK(status.st_mode):
                     waiting.append(part.parent / part.readlink())
-    except OSError as error:
-        raise Error(f"the hook {hook} is refused: {error.strerror}") from None
     raise Error(f"the hook {hook} is refused: it is behind too many symbolic links")

@@ -1,8 +1,8 @@
-"""Where things live on a node. Running jobs refer to these paths, so they stay put across upgrades."""
+"""The paths that we use on a host. Running jobs refer to them, so they must not change in an upgrade."""
 
 from pathlib import Path
 
-from .hooks import protocol
+from .wire import protocol
 
 LIBEXEC = Path(protocol.LIBEXEC)
 ENTER_HELPER = Path(protocol.ENTER_HELPER)
@@ -13,7 +13,7 @@ JOURNAL = RUNTIME / "journal"
 NAMESPACES = RUNTIME / "netns"
 HOSTS = RUNTIME / "hosts"
 CLOSED_INTERFACES = RUNTIME / "closed-interfaces.json"
-SITE_DOCKER = RUNTIME / "site-docker"  # the site's own DOCKER, for hooks/docker.sh
+STAGE = Path(protocol.STAGE)
 PROXY_SOCKET = RUNTIME / "docker.sock"
 PROXY_LINK = RUNTIME / "docker.link"
 DRIVER_SOCKET = Path("/run/docker/plugins") / f"{protocol.DOCKER_NETWORK}.sock"
@@ -22,3 +22,16 @@ OFFLINE = RUNTIME / "offline.conf"
 DUTIES = Path("/var/lib/condor_docker_net/duties")
 VOLUMES = Path("/var/lib/condor_docker_net-volumes")  # beside the ledger's directory, which users cannot enter
 DEVICE_NODES = Path("/dev/condor_docker_net")  # /run is mounted nodev
+
+# Accounting's files, unless a knob says otherwise.
+NODE_LEDGER = Path("/var/lib/condor_docker_net/ledger.sqlite")
+AP_LEDGER = Path("/var/lib/condor_qacct/ledger.sqlite")
+# On a host with both roles, the node's records reach the access point's ledger through this default folder.
+LOCAL_EXPORTS = Path("/var/lib/condor_qacct/exports")
+METRICS = Path("/var/lib/prometheus/node-exporter")
+METRICS_FILE = "condor_docker_net.prom"
+EPOCHS = "docker_net_epochs"  # below SPOOL: while that disk is full, the schedd starts no runs that we could miss
+
+
+def connections(node_ledger: Path) -> Path:
+    return node_ledger.with_name("connections.sqlite")

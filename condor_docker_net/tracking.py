@@ -18,20 +18,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from . import status
-from .errors import Error
-from .hooks import entering, process, protocol
-
-__all__ = [
-    "Error",
-    "Outcome",
-    "execute",
-    "orphan_container",
-    "orphan_process",
-    "start",
-    "track_container",
-    "track_process",
-]
+from .errors import Error as Error
+from .errors import explained
+from .kernel.system import closing
+from .launcher import entry_steps
+from .launcher.twin import Twin, original_environment
+from .wire import client, protocol
+from .wire.steps import step
 
 
 @dataclass(frozen=True)
@@ -46,7 +39,7 @@ def track_process(pid: int, job: str | None = None) -> Outcome:
 
 
 def track_container(name: str, job: str | None = None) -> Outcome:
-    """The same for a running container."""
+    """Charge the job with a running container from now on, and end the container with it."""
     return _ask("track", job, "container", name)
 
 
@@ -56,12 +49,12 @@ def orphan_process(pid: int, job: str | None = None) -> Outcome:
 
 
 def orphan_container(name: str, job: str | None = None) -> Outcome:
-    """The same for an adopted container."""
+    """Release an adopted container from the job. What it used stays charged."""
     return _ask("orphan", job, "container", name)
 
 
 def start(argv: Sequence[str], job: str | None = None, **options: Any) -> "subprocess.Popen[Any]":
-    """Start a command as part of the job, or not at all. The options are those of `subprocess.Popen`."""
+    """Start a command as part of the job; it does not run if that fails. The options are `subprocess.Popen`'s."""
     reader, writer = os.pipe()
     with open(reader, errors="replace") as failure:
         try:
@@ -76,23 +69,24 @@ def start(argv: Sequence[str], job: str | None = None, **options: Any) -> "subpr
 
 
 def execute(argv: Sequence[str], job: str | None = None) -> NoReturn:
-    """Become the command, as part of the job. Only a process with one thread can enter a job's namespace."""
+    """Replace this process with a command that is part of the job. The process must have only one thread."""
     _execute(argv, job, dict(os.environb))
 
 
 def _execute(argv: Sequence[str], job: str | None, environment: dict[bytes, bytes]) -> NoReturn:
     if not argv or not (program := shutil.which(argv[0])):
         raise Error(f"cannot execute {argv[0] if argv else 'an empty command'}: no such program")
-    reply = status.ask("track", job or "", "self", "")
-    try:
-        entering.enter(reply, environment)
-        words = [os.fsencode(word) for word in (program, *argv[1:])]
-        if reply.word == protocol.HELPER:
-            words, environment = entering.through_helper(words, environment)
+    reply = client.command("track", job or "", "self", "")
+    twin = Twin([os.fsencode(word) for word in (program, *argv[1:])], environment)
+    twin.descriptors = reply.descriptors
+    with explained(f"cannot execute {argv[0]} in the job"):
+        twin.perform(entry_steps.mounts(reply))
+        twin.perform(entry_steps.variables(reply, environment))
+        if reply.connection:
+            reply.connection.close()  # the daemon now checks where we are
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        process.become(words, environment)
-    except OSError as error:
-        raise Error(f"cannot execute {argv[0]} in the job: {error.strerror}") from None
+        twin.perform([step("escalate" if reply.word == protocol.HELPER else "exec")])
+    raise AssertionError("the last step executes a program")
 
 
 def _for_process(verb: str, pid: int, job: str | None) -> Outcome:
@@ -100,14 +94,12 @@ def _for_process(verb: str, pid: int, job: str | None) -> Outcome:
         pidfd = os.pidfd_open(pid)
     except (OSError, OverflowError):
         raise Error(f"there is no process {pid}") from None
-    try:
+    with closing(pidfd):
         return _ask(verb, job, "pidfd", str(pidfd))
-    finally:
-        os.close(pidfd)
 
 
 def _ask(verb: str, job: str | None, kind: str, which: str) -> Outcome:
-    name, *notes = (word.decode() for word in status.ask(verb, job or "", kind, which).arguments)
+    name, *notes = (word.decode() for word in client.command(verb, job or "", kind, which).arguments)
     return Outcome(name, tuple(notes))
 
 
@@ -115,7 +107,7 @@ if __name__ == "__main__":  # the child of `start`
     _failure = int(sys.argv[1])
     os.set_inheritable(_failure, False)
     try:
-        _execute(sys.argv[3:], sys.argv[2], process.original_environment())
+        _execute(sys.argv[3:], sys.argv[2], original_environment())
     except Error as _error:
         os.write(_failure, os.fsencode(str(_error)))
         sys.exit(1)

@@ -1,7 +1,6 @@
-"""The plain values that the rooms hand to each other."""
+"""The plain data types that the packages pass to each other."""
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Usage:
         return Usage(*[b if a is None else a if b is None else a + b for a, b in pairs])
 
     def __or__(self, other: "Usage") -> "Usage":
-        """The larger of each figure: how a new reading joins the old, so that totals never fall."""
+        """Return the larger of each figure. New readings are merged this way, so that totals never fall."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Usage(*[b if a is None or (b is not None and b > a) else a for a, b in pairs])
 
@@ -32,11 +31,7 @@ class Usage:
 NO_TRAFFIC = Usage(network_in=0, network_out=0, packets_in=0, packets_out=0)
 
 
-class Universe(IntEnum):
-    """HTCondor's numbers for the universes that we treat specially. Docker and container jobs are vanilla."""
-
-    VANILLA = 5
-    VM = 13
+VANILLA_UNIVERSE, VM_UNIVERSE = 5, 13  # HTCondor's numbers; Docker and container jobs are vanilla
 
 
 @dataclass(frozen=True)
@@ -50,7 +45,7 @@ class Job:
     owner: str = ""
     accounting_group: str = ""
     name: str = ""
-    universe: int = Universe.VANILLA
+    universe: int = VANILLA_UNIVERSE
     slot: str = ""
     cpus: int = 1
 
@@ -63,7 +58,7 @@ OUTSIDE = "outside"  # the traffic class of all that is in no other
 
 @dataclass(frozen=True)
 class Rule:
-    """An egress rule. Without protocols it is for all, and without ports likewise."""
+    """An egress rule. Empty `protocols` or `ports` match all."""
 
     allow: bool
     networks: tuple[str, ...]
@@ -91,7 +86,7 @@ class Policy:
     bridge: str | None = None
     vlan: int | None = None
     pool: AddressPool | None = None  # a bridged job without one uses DHCP
-    containers: bool = False  # those that it starts are its own
+    containers: bool = False  # whether the containers that the job starts are charged to it
 
     @property
     def restrictions(self) -> list[str]:

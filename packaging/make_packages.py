@@ -32,7 +32,7 @@ Architecture: {subprocess.check_output(["dpkg", "--print-architecture"], text=Tr
 Maintainer: {maintainer}
 Installed-Size: {sum(path.lstat().st_size for path in root.rglob("*")) // 1024}
 Depends: condor | htcondor, python3 (>= 3.11), libc6 (>= 2.{payload.GLIBC}), libstdc++6, nftables, iproute2
-Suggests: docker.io | docker-ce, python3-matplotlib, gcc
+Suggests: docker.io | docker-ce, python3-matplotlib
 Section: net
 Priority: optional
 Description: {_SUMMARY}

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from argparse_manpage.manpage import Manpage
 
-from condor_docker_net import __version__
+from condor_docker_net import __version__, attributes
 from condor_docker_net.cli import main, qacct
-from condor_docker_net.condor import attributes, knobs
+from condor_docker_net.settings import knobs
 
 _MANUAL = "condor_docker_net"
 _PAGES = {"condor_docker_net": 8, "condor_qacct": 1, "condor_docker_net-knobs": 5, "condor_docker_net-attributes": 7}
@@ -44,7 +44,7 @@ def _knobs(date: str) -> str:
 
 def _attributes(date: str) -> str:
     def entries(
-        table: Iterable[attributes.Total | attributes.Derived | attributes.Described],
+        table: Iterable[attributes.Attribute],
     ) -> list[tuple[str, str, str]]:
         return [(entry.name, entry.unit, entry.help) for entry in table]
 

@@ -28,6 +28,8 @@ PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
 def build_wheel(folder: Path) -> Path:
     subprocess.run([*_PIP, "wheel", "--no-deps", "--wheel-dir", folder, CHECKOUT], check=True)
     (wheel,) = folder.glob("*.whl")
+    if wheel.name.endswith("-any.whl"):
+        raise SystemExit("cannot compile the launcher; install gcc and the static C library")
     return wheel
 
 
@@ -40,7 +42,7 @@ def stage(root: Path, wheel: Path, date: str) -> None:
         _place(root, Path("/usr/bin", name)).symlink_to(f"../lib/{HOME.name}/bin/{name}")
     _write(root, HOME / "bin/package-step", (CHECKOUT / "packaging/package-step").read_bytes(), 0o755)
     for unit in files.units(f"{HOME}/bin/condor_docker_net"):
-        _write(root, files.PACKAGED_UNIT_DIRECTORY / unit.path.name, unit.text.encode())
+        _write(root, files.PACKAGED_UNIT_DIRECTORY / unit.path.name, unit.content)
     for name, text in manuals.pages(date).items():
         _write(root, Path(f"/usr/share/man/man{name[-1]}/{name}.gz"), gzip.compress(text.encode(), mtime=0))
     for pattern in ("README.md", "docs/*.md", "config.d/*.conf"):

@@ -91,7 +91,10 @@ def path() -> None:
             seen[name].append(up)
             seen[name + " and teardown"].append(up + down)
     log = Path("/var/log/condor_docker_net/daemon.log").read_text()
-    seen["connect"] = [float(text) for text in re.findall(r"is connected after (\S+) ms", log)]
+    seen["connect"] = [
+        sum(map(float, re.findall(r"(?:namespace|link|ports) ([0-9.]+)", times)))
+        for times in re.findall(r"is set up, in ms: (.*namespace.*)", log)
+    ]
     warm = {name: values[-ROUNDS:] for name, values in seen.items()}
     ours = tell("connecting one namespace, in the daemon", warm["connect"], "ms")
     setups = {name: tell(f"{name}, with NAT", warm[name], "ms") for name in peers}

@@ -1,1 +1,1 @@
-"""The ledgers, what passes between them, and the formats in which they report."""
+"""The node's and the access point's ledgers, their exports and queries, and the connection log."""

@@ -1,4 +1,4 @@
-"""The access point's ledger: one row a run, under the job ad's names, which every user may read."""
+"""The access point's ledger, which every user may read: one row for each run, with the job ad's attribute names."""
 
 import json
 import sqlite3
@@ -54,17 +54,17 @@ COLUMNS = ", ".join((*_STORED, "details"))
 _FIND = f"SELECT id, number, {COLUMNS} FROM runs WHERE {' AND '.join(f'{name} = ?' for name in reports.KEY)}"
 _STORE = f"INSERT OR REPLACE INTO runs (id, number, Machine, {COLUMNS}) VALUES (?{', ?' * (len(_STORED) + 3)})"
 
-Seen = Mapping[str, tuple[str, str | None]]  # by a file's name: its stamp, and what is wrong with it
+Seen = Mapping[str, tuple[str, str | None]]  # by file name: its stamp, and its problem if it has one
 
 
 def decode(row: Sequence[Any]) -> Run:
-    """From the values of COLUMNS."""
+    """Build a run from the values of COLUMNS."""
     run = {name: value for name, value in zip(_STORED, row, strict=False) if value is not None}
     return run | json.loads(row[-1]) if row[-1] else run
 
 
 def take_in(database: sqlite3.Connection, arrivals: Iterable[Report], *, own: bool = False) -> int:
-    """Returns how many reports were news. `own` ones are numbered for export."""
+    """Merge reports into the ledger, and return how many changed it. `own` ones get a number, for export."""
     (last_number,) = database.execute("SELECT last_number FROM identity").fetchone()
     news = 0
     for report in arrivals:
@@ -93,13 +93,13 @@ def take_in(database: sqlite3.Connection, arrivals: Iterable[Report], *, own: bo
 
 
 class Accounts:
-    """Each method is one durable transaction, and safe to repeat."""
+    """The access point's ledger at `path`. Each method is one durable transaction, and is safe to repeat."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def add(self, arrivals: Iterable[Report], *, own: bool = False, folder: str = "", files: Seen | None = None) -> int:
-        """The `files` that they came from are noted in the same transaction."""
+        """Merge reports, and return how many were new. The stamps of their `files` go into the same transaction."""
         with FORMAT.writing(self.path) as database:
             notes = ((folder, name, *note) for name, note in (files or {}).items())
             database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?)", notes)
@@ -120,7 +120,7 @@ class Accounts:
             return [(Path(folder, name), problem) for folder, name, problem in rows]
 
     def prune(self, before: float) -> int:
-        """Delete some of the runs that ended before then. Returns how many."""
+        """Delete up to PRUNED_AT_ONCE runs that ended before the given time, and return how many."""
         with FORMAT.writing(self.path) as database:
             oldest = "SELECT id FROM runs WHERE CompletionDate < ? ORDER BY CompletionDate LIMIT ?"
             ids = database.execute(oldest, (before, PRUNED_AT_ONCE)).fetchall()
@@ -129,7 +129,7 @@ class Accounts:
             return len(ids)
 
     def extent(self) -> tuple[str, range]:
-        """This ledger's name among all others, and the numbers from its oldest own ad to the newest it ever had."""
+        """Return the ledger's unique name, and the range of export numbers from the oldest kept to the last given."""
         with FORMAT.reading(self.path) as database:
             name, last = database.execute("SELECT id, last_number FROM identity").fetchone()
             (first,) = database.execute("SELECT min(number) FROM runs WHERE number IS NOT NULL").fetchone()

@@ -1,4 +1,4 @@
-"""Which job was behind which connection: a ring of the newest, in a database that only root can open."""
+"""The connection log: a root-only database that records which job made each of the most recent connections."""
 
 import hashlib
 import sqlite3
@@ -23,7 +23,7 @@ FORMAT = Format(
             "job_address BLOB NOT NULL, job_port INTEGER NOT NULL, address BLOB NOT NULL, port INTEGER NOT NULL, "
             "remote_address BLOB NOT NULL, remote_port INTEGER NOT NULL, key INTEGER NOT NULL)",
             "CREATE INDEX open_connections ON connections (key) WHERE forgotten IS NULL",
-            # Times for which the log is not complete. A reason has a row for each stretch, not for each loss.
+            # Periods for which the log is incomplete. Losses for one reason within a minute share a row.
             "CREATE TABLE gaps (id INTEGER PRIMARY KEY, since INTEGER NOT NULL, until INTEGER NOT NULL, "
             "reason TEXT NOT NULL)",
             "CREATE TABLE state AS SELECT 0 AS written, 0 AS complete_since",
@@ -31,10 +31,11 @@ FORMAT = Format(
     ),
 )
 _MAX_GAPS = 1000
+_IS_OPEN = "WHERE key = ? AND forgotten IS NULL"
 _ENDS = "protocol, inbound, job_address, job_port, address, port, remote_address, remote_port"
 
-# Protocol; whether the remote end called; and address and port of the job, of the job as the remote end sees it,
-# and of the remote end.
+# The protocol, whether the connection is inbound, and three pairs of address and port: the job's, the job's as the
+# remote end sees it, and the remote end's.
 Ends = tuple[int, bool, bytes, int, bytes, int, bytes, int]
 
 
@@ -44,7 +45,7 @@ class Connection:
     job: Job
     ends: Ends
     opened: int
-    forgotten: int | None = None  # by the kernel, which keeps a closed connection for up to two minutes
+    forgotten: int | None = None  # when conntrack dropped it, up to two minutes after it closed
 
 
 @dataclass(frozen=True)
@@ -63,24 +64,20 @@ class Log:
         self.path = path
 
     def write(self, events: Iterable[Connection], gaps: Iterable[Gap], now: int, limit: int, keep_since: float) -> None:
-        """Safe to repeat for connections that are open. One that is `forgotten` only closes what the log has."""
+        """Log connections and gaps, and trim the log. An open connection is added once; a `forgotten` one is closed."""
         with FORMAT.writing(self.path) as database:
             runs: dict[str, int] = {}
             for event in events:
                 key = _key(event.run_id, event.ends)
                 if event.forgotten is not None:
-                    close = "UPDATE connections SET forgotten = ? WHERE key = ? AND forgotten IS NULL"
-                    database.execute(close, (event.forgotten, key))
-                elif not database.execute(
-                    "SELECT 1 FROM connections WHERE key = ? AND forgotten IS NULL", [key]
-                ).fetchone():
+                    database.execute(f"UPDATE connections SET forgotten = ? {_IS_OPEN}", (event.forgotten, key))
+                elif not database.execute(f"SELECT 1 FROM connections {_IS_OPEN}", [key]).fetchone():
                     run = runs.get(event.run_id) or runs.setdefault(event.run_id, _run(database, event))
                     add = f"INSERT INTO connections (run, opened, key, {_ENDS}) VALUES (?{', ?' * 10})"
                     database.execute(add, (run, event.opened, key, *event.ends))
             (newest,) = database.execute("SELECT ifnull(max(id), 0) FROM connections").fetchone()
-            database.executemany(
-                "UPDATE runs SET last_connection = ? WHERE id = ?", ((newest, n) for n in runs.values())
-            )
+            for run in runs.values():
+                database.execute("UPDATE runs SET last_connection = ? WHERE id = ?", (newest, run))
             for gap in gaps:
                 longer = "UPDATE gaps SET until = max(until, :until) WHERE reason = :reason AND until >= :since - 60"
                 if not database.execute(longer, vars(gap)).rowcount:
@@ -97,9 +94,9 @@ class Log:
     def find(
         self, begin: float, end: float, address: bytes | None, port: int | None
     ) -> tuple[list[Connection], Sequence[Gap]]:
-        """Those that may have been open then, and why there may have been more.
+        """Return the matching connections that may have been open from `begin` to `end`, and the log's gaps then.
 
-        A port alone is the one that the remote end saw. An address is any of the three, and with a port either end.
+        A port alone matches the port that the remote end saw. An address matches any of the three; a pair, either end.
         """
         if address is None:
             ends = "port = :port"
@@ -137,9 +134,8 @@ def _run(database: sqlite3.Connection, event: Connection) -> int:
 
 def _trim(database: sqlite3.Connection, last: int, keep_since: float) -> None:
     """Delete the connections up to number `last`, and those that are too old. SQLite reuses their pages."""
-    kept = database.execute(
-        "SELECT id FROM connections WHERE opened >= ? ORDER BY id LIMIT 1", (keep_since,)
-    ).fetchone()
+    oldest = "SELECT id FROM connections WHERE opened >= ? ORDER BY id LIMIT 1"
+    kept = database.execute(oldest, (keep_since,)).fetchone()
     last = max(last, kept[0] - 1) if kept else 1 << 62
     (opened,) = database.execute("SELECT max(opened) FROM connections WHERE id <= ?", (last,)).fetchone()
     if opened is not None:

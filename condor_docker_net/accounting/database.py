@@ -1,4 +1,4 @@
-"""What our SQLite files have in common: a mark, a version, durable transactions, and errors that name the file."""
+"""Shared code for our SQLite files: application id, migrations, durable transactions, and errors naming the file."""
 
 import os
 import sqlite3
@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import Error
+from ..errors import Error, explained
 
 _MAGIC = b"SQLite format 3\0"
 
@@ -24,12 +24,12 @@ class Format:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[sqlite3.Connection]:
-        """One durable transaction. The file is opened anew for each, so one that was moved away gets no more."""
-        try:
+        """Yield a connection in one durable transaction. Each reopens the path, so a moved file is not written to."""
+        with explained(f"cannot write the {self.title} {path}", also=sqlite3.Error):
             self._create(path)
             with closing(sqlite3.connect(path, timeout=self.patience, isolation_level=None)) as database:
                 self._check(database, path)
-                # With a write-ahead log, somebody's long query does not keep records out.
+                # With a write-ahead log, a long query does not block writers.
                 database.execute("PRAGMA journal_mode = WAL")
                 database.execute("PRAGMA synchronous = FULL")
                 try:
@@ -40,26 +40,19 @@ class Format:
                 finally:
                     if self.public:
                         _close_leaving_log(database, path)
-        except (sqlite3.Error, OSError) as error:
-            raise Error(f"cannot write the {self.title} {path}: {error}") from None
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[sqlite3.Connection]:
-        """One consistent view, for which permission to read the file is enough."""
-        try:
+        """Yield a read-only connection with a consistent view. It needs only permission to read the file."""
+        with explained(f"cannot read the {self.title} {path}", also=sqlite3.Error):
             path.stat()
-        except OSError as error:
-            raise Error(f"cannot read the {self.title} {path}: {error.strerror}") from None
-        try:
-            # A copy has no log beside it, and SQLite refuses to read it where it cannot make one.
+            # A copied database has no write-ahead log, and SQLite refuses to read it where it cannot create one.
             is_copy = not Path(f"{path}-wal").exists() and not os.access(path.parent, os.W_OK)
             with closing(_connect_read_only(path, "&immutable=1" * is_copy)) as database:
                 database.execute("BEGIN")
                 if self._check(database, path) < len(self.migrations):
                     raise Error(f"the {self.title} {path} is not ready: it is empty, or awaits an upgrade")
                 yield database
-        except sqlite3.Error as error:
-            raise Error(f"cannot read the {self.title} {path}: {error}") from None
 
     def migrate(self, database: sqlite3.Connection) -> None:
         (version,) = database.execute("PRAGMA user_version").fetchone()
@@ -69,13 +62,13 @@ class Format:
                 database.execute(statement)
 
     def holds(self, path: Path) -> bool:
-        """Whether the file is of this format. Not for a file that this process has open: closing drops its locks."""
+        """Return whether the file has this format. Not for a file open in this process: closing it drops our locks."""
         with open(path, "rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 return False
         with suppress(Error), self.reading(path):
             return True
-        with open(path, "rb") as file:  # one of a later version, or damaged; whoever opens it will say so
+        with open(path, "rb") as file:  # it may be newer or damaged, which is reported when it is opened
             return file.read(72)[68:] == self.application_id.to_bytes(4)
 
     def _create(self, path: Path) -> None:
@@ -101,7 +94,10 @@ def _connect_read_only(path: Path, options: str = "") -> sqlite3.Connection:
 
 
 def _close_leaving_log(database: sqlite3.Connection, path: Path) -> None:
-    """Users cannot make the log's files, and need them to read. Only a last connection that can write deletes them."""
+    """Close a database but keep its -wal and -shm files, which readers need and cannot create.
+
+    SQLite deletes them when the last connection closes and can write, so a read-only connection closes last.
+    """
     with suppress(sqlite3.Error):
         database.rollback()
         database.execute("PRAGMA busy_timeout = 0")
@@ -112,5 +108,5 @@ def _close_leaving_log(database: sqlite3.Connection, path: Path) -> None:
 
 
 def insert(table: str, row: dict[str, object]) -> str:
-    """The text from INTO on. The names are our own; the values stay parameters."""
+    """Return the `INTO ... VALUES ...` part of an INSERT, with a named parameter for each of the row's columns."""
     return f"INTO {table} ({', '.join(row)}) VALUES ({', '.join(':' + column for column in row)})"

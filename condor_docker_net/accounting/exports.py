@@ -1,8 +1,8 @@
-"""Ledgers' records as files in a shared folder, which any host can read without a lock.
+"""Writes ledgers' records to files in a shared folder, which any host can read without a lock.
 
-Each ledger has a folder of its own there. A file holds the records whose numbers its name gives, appears whole
-by a rename, and never changes. The names are the only bookmark: no crash can leave bookmark and files at odds,
-and a file that is deleted is written again.
+Each ledger has a subfolder. A file holds the range of record numbers in its name, appears by an atomic rename, and
+never changes. The names are the only record of what was exported, so a crash cannot leave the two out of step,
+and a deleted file is written again.
 """
 
 import contextlib
@@ -12,36 +12,30 @@ import os
 import re
 import socket
 import stat
-import tempfile
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from ..errors import Error
+from ..errors import Error, explained
+from ..kernel.system import SHARED_SCRATCH, replacing
 from . import reports, series
+from .accounts import Accounts
+from .ledger import Ledger
 from .reports import Report
 
 FORMAT = "condor_docker_net export"
 VERSION = 1
-BLOCK = 500  # the small files of this many numbers become one
+BLOCK = 500  # once this many records are complete, their small files are merged into one
 _NAME = re.compile(r"([0-9]{12})-([0-9]{12})\.jsonl\.gz")
-_SCRATCH = ".writing-"
 _SCRATCH_SECONDS = 600
 _MAX_BYTES = 64 << 20  # unpacked; a full block with full series has 4 MB
 
 
-class Source(Protocol):
-    path: Path
-
-    def extent(self) -> tuple[str, range]: ...
-    def reports(self, numbers: range) -> list[Report]: ...
-
-
 class Damaged(Error):
-    """The file will never be readable as it is."""
+    """An export file is corrupt or foreign, so reading it again will not help."""
 
 
 def encode(records: Sequence[Report]) -> bytes:
@@ -55,7 +49,7 @@ def encode(records: Sequence[Report]) -> bytes:
 
 
 def decode(content: bytes) -> list[Report]:
-    """All of a file's records or none: gzip's checksum and the count show any tear."""
+    """Return all records of an export file, or raise Damaged. gzip's checksum and the count reveal truncation."""
     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 16)
     try:
         text = unpacker.decompress(content, _MAX_BYTES)
@@ -93,14 +87,14 @@ def read(path: Path) -> list[Report]:
 
 
 def visible(folder: Path) -> list[os.DirEntry[str]]:
-    """A dot file is one that its writer, or NFS, has not finished with."""
+    """List a folder by name, without lost+found and dot files, which a writer or NFS has not finished with."""
     with os.scandir(folder) as entries:
         shown = (entry for entry in entries if not entry.name.startswith(".") and entry.name != "lost+found")
         return sorted(shown, key=lambda entry: entry.name)
 
 
 def distrust(entry: os.DirEntry[str], owners: set[int]) -> str | None:
-    """Why an entry cannot be a ledger's. In a folder that all may write to, a user could else forge records."""
+    """Return why an entry cannot be trusted, or None. This stops users from forging records in an open folder."""
     status = entry.stat(follow_symlinks=False)
     if not stat.S_ISREG(status.st_mode) and not stat.S_ISDIR(status.st_mode):
         return "it is neither a plain file nor a folder"
@@ -109,26 +103,25 @@ def distrust(entry: os.DirEntry[str], owners: set[int]) -> str | None:
     return None
 
 
-def export(source: Source, shared: Path) -> tuple[Path, int]:
-    """Bring the source's folder up to date. Returns that folder, and how many records are new there."""
+def export(source: Ledger | Accounts, shared: Path) -> tuple[Path, int]:
+    """Write the ledger's missing records to its subfolder. Return that folder and the number of new records."""
     name, numbers = source.extent()
     folder = shared / f"{socket.gethostname()}-{name}"
-    try:
+    with explained(f"cannot export to {folder}"):
         _make(folder, source.path)
         present = _listing(folder)
-        # Another export may have overtaken us, so look again before calling the ledger old.
+        # A concurrent export may have written newer records, so read the extent again before complaining.
         if present and max(piece.stop for piece in present) > source.extent()[1].stop:
             raise Error(f"{folder} has later records than {source.path}; if that is a backup, rename the folder")
         news = 0
         for piece, fresh in _missing(numbers, present):
             records = source.reports(piece)
-            _write(folder, piece, encode(records))
+            with replacing(folder / _name(piece), 0o644, durably=True, shared=True) as file:
+                file.write(encode(records))
             present.append(piece)
             news += len(records) if piece == fresh else len(source.reports(fresh))
         for piece in _superfluous(numbers, present):
             (folder / _name(piece)).unlink(missing_ok=True)
-    except OSError as error:
-        raise Error(f"cannot export to {folder}: {error.strerror}") from None
     return folder, news
 
 
@@ -145,12 +138,12 @@ def _make(folder: Path, ledger: Path) -> None:
 
 
 def _listing(folder: Path) -> list[range]:
-    """Also clears away what a crash left."""
+    """Return the ranges of the folder's export files, and delete old temporary files that a crash left."""
     pieces = []
     for name in os.listdir(folder):
         if match := _NAME.fullmatch(name):
             pieces.append(range(int(match[1]), int(match[2]) + 1))
-        elif name.startswith(_SCRATCH):
+        elif name.startswith(SHARED_SCRATCH):
             with contextlib.suppress(FileNotFoundError):
                 if time.time() - (folder / name).stat().st_mtime > _SCRATCH_SECONDS:
                     (folder / name).unlink()
@@ -167,7 +160,7 @@ def _block(number: int) -> range:
 
 
 def _by_block(pieces: Sequence[range]) -> dict[range, list[range]]:
-    """Of two that begin alike, the longer comes first."""
+    """Group the ranges by block, sorted by their start and then longest first."""
     blocks = defaultdict(list)
     for piece in sorted(set(pieces), key=lambda piece: (piece.start, -piece.stop)):
         blocks[_block(piece.start)].append(piece)
@@ -175,7 +168,7 @@ def _by_block(pieces: Sequence[range]) -> dict[range, list[range]]:
 
 
 def _missing(numbers: range, present: Sequence[range]) -> Iterator[tuple[range, range]]:
-    """Each file to write, and the part of it that is not there yet."""
+    """Yield the range of each file to write, with the part of that range that has not been exported yet."""
     blocks = _by_block(present)
     for first in range(_block(numbers.start).start, numbers.stop, BLOCK) if numbers else ():
         block, reached = _block(first), first
@@ -189,36 +182,10 @@ def _missing(numbers: range, present: Sequence[range]) -> Iterator[tuple[range, 
 
 
 def _superfluous(numbers: range, present: Sequence[range]) -> Iterator[range]:
-    """Files that another covers, and blocks of which the ledger retains nothing."""
+    """Yield the files to delete: those that another file covers, and those whose whole block has been pruned."""
     for block, pieces in _by_block(present).items():
         reached = 0
         for piece in pieces:
             if piece.stop <= reached or min(block.stop, numbers.stop) <= numbers.start >= piece.stop:
                 yield piece
             reached = max(reached, piece.stop)
-
-
-def _write(folder: Path, piece: range, content: bytes) -> None:
-    with replacing(folder / _name(piece)) as file:
-        file.write(content)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Any]:
-    """A binary file that takes the name, durably, only once it is whole."""
-    descriptor, scratch = tempfile.mkstemp(prefix=_SCRATCH, dir=path.parent)
-    try:
-        with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, 0o644)
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(scratch, path)
-    except BaseException:
-        os.unlink(scratch)
-        raise
-    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)

@@ -1,4 +1,4 @@
-"""Runs as lines of Grid Engine's accounting(5), for its qacct and the tools built on that file."""
+"""Formats runs as lines of Grid Engine's accounting(5), for its qacct and other tools that read that file."""
 
 from .reports import END, START, Run, cpu_seconds, machine
 
@@ -13,13 +13,13 @@ _PARALLEL = 11
 
 
 def _text(value: str | None, default: str = _NONE) -> str:
-    """The format has no quoting, so a colon or a line's end must not get in."""
+    """Return a text that is safe as a field. The format has no quoting, so colons and control characters become _."""
     safe = ("_" if letter == ":" or not letter.isprintable() else letter for letter in (value or "")[:_MAX_TEXT])
     return "".join(safe).strip() or default
 
 
 def line(run: Run) -> str:
-    """The format has no word for unknown, so that is 0. It has no field for the network either."""
+    """Return a run's line. Unknown figures become 0, and traffic, which has no field, goes into `category`."""
     user, system = run.get("RemoteUserCpu", 0), run.get("RemoteSysCpu", 0)
     read, written = run.get("BlkioReadBytes", 0), run.get("BlkioWriteBytes", 0)
     status = 128 + run["ExitSignal"] if "ExitSignal" in run else run.get("ExitCode")
@@ -41,9 +41,7 @@ def line(run: Run) -> str:
         "ru_wallclock": max(run[END] - run[START], 0),
         "ru_utime": f"{user:.6f}",
         "ru_stime": f"{system:.6f}",
-        "ru_maxrss": run["MemoryPeakAnonBytes"] // 1024
-        if "MemoryPeakAnonBytes" in run
-        else run.get("ResidentSetSize", 0),
+        "ru_maxrss": run.get("MemoryPeakAnonBytes", 1024 * run.get("ResidentSetSize", 0)) // 1024,
         **dict.fromkeys(("ru_ixrss", "ru_ismrss", "ru_idrss", "ru_isrss", "ru_minflt", "ru_majflt", "ru_nswap"), 0),
         "ru_inblock": read // _BLOCK_BYTES,
         "ru_oublock": written // _BLOCK_BYTES,

@@ -1,8 +1,4 @@
-"""The node's ledger: one row a run, in SQLite.
-
-A row of `runs` never changes. `open_runs` has the latest reading of each run under way, so that a run is accounted
-for even if the node loses power.
-"""
+"""The node's ledger in SQLite. `runs` has final rows; `open_runs` has the latest readings, in case of a power cut."""
 
 import json
 import sqlite3
@@ -42,13 +38,13 @@ PRUNED_AT_ONCE = 5000  # so that a finishing job does not wait long for the ledg
 
 
 class Ledger:
-    """Each method is one durable transaction, and safe to repeat."""
+    """The node's ledger at `path`. Each method is one durable transaction, and is safe to repeat."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def write(self, records: Iterable[Record], now: float) -> None:
-        """Add the ended runs for good, and note where the others stand."""
+        """Store the final record of each ended run, and the latest reading of each run that is under way."""
         with FORMAT.writing(self.path) as database:
             for record in records:
                 row = _row(record, now)
@@ -61,7 +57,7 @@ class Ledger:
                     database.execute("DELETE FROM open_runs WHERE run_id = :run_id", row)
 
     def close_abandoned(self, known: Collection[str], gap: str) -> int:
-        """End each open run that is not among `known` at its last reading. Returns how many."""
+        """End each open run that is not in `known` at its last reading, with `gap` added. Return how many."""
         with FORMAT.writing(self.path) as database:
             cursor = database.execute("SELECT * FROM open_runs")
             columns = ", ".join(column for column, *_ in cursor.description)
@@ -75,7 +71,7 @@ class Ledger:
             return len(lost)
 
     def prune(self, before: float) -> int:
-        """Delete some of the runs that ended before then. Returns how many."""
+        """Delete up to PRUNED_AT_ONCE runs that ended before the given time, and return how many."""
         with FORMAT.writing(self.path) as database:
             oldest = "SELECT run_id FROM runs WHERE ended < ? ORDER BY ended LIMIT ?"
             run_ids = database.execute(oldest, (before, PRUNED_AT_ONCE)).fetchall()
@@ -84,7 +80,7 @@ class Ledger:
             return len(run_ids)
 
     def extent(self) -> tuple[str, range]:
-        """This ledger's name among all others, and the numbers from its oldest record to the newest it ever had."""
+        """Return the ledger's unique name, and the range of record numbers from the oldest kept to the last given."""
         with FORMAT.reading(self.path) as database:
             name, first, last = database.execute(
                 "SELECT (SELECT id FROM identity), (SELECT min(id) FROM runs), "
@@ -99,13 +95,13 @@ class Ledger:
         return self._read("1") if cluster is None else self._read("cluster = ?", cluster)
 
     def during(self, begin: float, end: float) -> list[Record]:
-        """The runs that were under way at some moment from `begin` to `end`."""
+        """Return the runs that were under way at some moment from `begin` to `end`."""
         under_way = [replace(record, ended=None) for record in self._read("started <= ?", end, table="open_runs")]
         ended = self._read("ended >= ? AND started <= ?", begin, end)
         return list({record.run_id: record for record in (*under_way, *ended)}.values())
 
     def over(self, run_ids: Iterable[str]) -> set[str]:
-        """Those of the runs that have their final record."""
+        """Return those of the run ids that have a final record."""
         with FORMAT.reading(self.path) as database:
             return {one for one in run_ids if database.execute("SELECT 1 FROM runs WHERE run_id = ?", [one]).fetchone()}
 

@@ -1,4 +1,4 @@
-"""Choosing runs from an access point's ledger, and summing them. What people type is only ever a parameter."""
+"""Selects and sums runs in an access point's ledger. User input reaches SQL only as a parameter."""
 
 import json
 import re
@@ -11,27 +11,23 @@ from . import accounts, reports, series
 from .reports import Run
 
 _JOB_ID = re.compile(r"(?:[^#]*#(?=.*#))?([0-9]{1,18})(?:\.([0-9]{1,18})?)?(#[0-9]+)?")
-# The node reports a moment before the access point does, and half a run would only confuse.
+# A run that only its node has reported is hidden for this long, because its ad usually arrives a moment later.
 AD_AWAITED_SECONDS = 8
 
+_BYTES = ("NetworkIn", "NetworkOut", "BlkioReadBytes", "BlkioWriteBytes", "StagedInBytes", "StagedOutBytes")
 SUMS = {
     "Runs": "count(*)",
     "RemoteWallClockTime": "sum(max(CompletionDate - JobCurrentStartDate, 0))",
-    **{
-        name: f"sum({name})"
-        for name in (
-            *("RemoteUserCpu", "RemoteSysCpu", "AdoptedCpuSeconds", "NetworkIn", "NetworkOut"),
-            *("BlkioReadBytes", "BlkioWriteBytes", "StagedInBytes", "StagedOutBytes"),
-        )
-    },
+    **{name: f"sum({name})" for name in (*reports.CPU_TIMES, *_BYTES)},
     "MemoryPeakBytes": "max(MemoryPeakBytes)",
-    "PartialRuns": "sum(DockerNetState IS NOT 'final' OR NetworkIn IS NULL OR BlkioWriteBytes IS NULL)",
+    # No sum, since those are turned into floats after an overflow.
+    "PartialRuns": "count(nullif(DockerNetState IS NOT 'final' OR NetworkIn IS NULL OR BlkioWriteBytes IS NULL, 0))",
 }
 
 
 @dataclass(frozen=True)
 class Selection:
-    """The texts are names or patterns. A run is in the period if it ended from `begin` on and before `end`."""
+    """Which runs to show. The texts are names or patterns. A run is in the period if `begin` <= its end < `end`."""
 
     job: str | None = None
     owner: str | None = None
@@ -40,7 +36,7 @@ class Selection:
     begin: float | None = None
     end: float | None = None
     run: float | None = None
-    now: float | None = None  # given for a ledger that is being fed
+    now: float | None = None  # set for a live ledger, to hide the runs whose ad is still awaited
 
 
 class Query:
@@ -61,7 +57,7 @@ class Query:
             yield _caseless_with_dotted_tail("AcctGroup", selection.group)
         if selection.host:
             yield _caseless_with_dotted_tail("Machine", selection.host)
-        # A job has few runs and a period many; the + keeps SQLite off the period's index.
+        # A job has few runs and a period many, so the + stops SQLite from using the index on CompletionDate.
         end = "+CompletionDate" if selection.job else "CompletionDate"
         if selection.begin is not None:
             yield f"{end} >= ?", [selection.begin]
@@ -72,7 +68,7 @@ class Query:
             yield "DockerNetSource != ? OR abs(CompletionDate - ?) > ?", awaited
 
     def _job(self, text: str) -> tuple[str, Sequence[object]]:
-        """An id, unless no job has it: a job may be named 2024."""
+        """Return the SQL condition for a job id, or for a name if no job has that id: a job may be named 2024."""
         if match := _JOB_ID.fullmatch(text):
             parts = {"ClusterId": int(match[1]), "ProcId": match[2] and int(match[2]), "GlobalJobId": match[3] and text}
             given = {name: value for name, value in parts.items() if value is not None}
@@ -89,18 +85,17 @@ class Query:
         return self._database.execute(f"SELECT {columns} FROM runs WHERE {self._where} {tail}", self._values)
 
     def runs(self) -> Iterator[Run]:
-        """In the order in which they ended."""
+        """Return the selected runs in the order in which they ended."""
         rows = self._select(accounts.COLUMNS, "ORDER BY CompletionDate, ClusterId, ProcId, DockerNetRun")
         return map(accounts.decode, rows)
 
     def detail_names(self) -> list[str]:
-        """The attributes that only some of the runs have."""
-        return sorted(
-            {name for (text,) in self._select("details", "AND details NOT NULL") for name in json.loads(text)}
-        )
+        """Return the names of the optional attributes that any of the selected runs has."""
+        rows = self._select("details", "AND details NOT NULL")
+        return sorted({name for (text,) in rows for name in json.loads(text)})
 
     def sums(self, by: Sequence[str]) -> list[dict[str, Any]]:
-        """`by` holds column names. A sum of nothing but undefined figures is None."""
+        """Return the SUMS, grouped by the columns in `by`. A sum of only undefined figures is None."""
         keys = ", ".join(name + " COLLATE NOCASE" * (name != "Owner") for name in by)
         columns, tail = ", ".join([*by, *SUMS.values()]), f"GROUP BY {keys} ORDER BY {keys}" if by else ""
         try:
@@ -108,12 +103,12 @@ class Query:
         except sqlite3.OperationalError as error:
             if "overflow" not in str(error):
                 raise
-            # One owner's absurd figures must not take the report from everybody.
+            # Sum as floats, so that one owner's absurd figures do not break the report for everybody.
             rows = self._select(columns.replace("sum(", "sum(1.0 * "), tail).fetchall()
         return [row for values in rows if (row := dict(zip((*by, *SUMS), values, strict=True)))["Runs"]]
 
     def series(self, run: Run) -> list[tuple[str, list[list[int]]]]:
-        """For each node that has reported a series: its slot, and the points."""
+        """Return the slot and the points of each node that has reported a time series for the run."""
         key = " AND ".join(f"{name} = ?" for name in reports.KEY)
         query = f"SELECT slot, series FROM node_records WHERE run IN (SELECT id FROM runs WHERE {key}) ORDER BY slot"
         rows = self._database.execute(query, [run[name] for name in reports.KEY])
@@ -130,6 +125,6 @@ def _glob(pattern: str) -> str:
 
 
 def _caseless_with_dotted_tail(column: str, pattern: str) -> tuple[str, Sequence[object]]:
-    """`node7` finds node7.example.org, and `physics` physics.cms."""
+    """Return a case-blind SQL condition that allows a dotted suffix: `physics` also matches physics.cms."""
     glob = "".join(letter.lower() if letter.isascii() else letter for letter in _glob(pattern))
     return f"lower({column}) || '.' GLOB ?", [glob + ".*"]

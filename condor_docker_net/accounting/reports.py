@@ -1,14 +1,11 @@
-"""What the access point and the node each say about a run, and how their words become one.
-
-A run is a mapping from the job ad's attribute names to values. What is undefined is left out.
-"""
+"""Validates and merges the ad's and the node's reports of a run: a dict by ad attribute, without undefined values."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..condor import attributes
+from .. import attributes
 from ..errors import Error
 from ..values import Record
 from .series import Point
@@ -18,10 +15,10 @@ Run = dict[str, Any]
 AD, NODE, BOTH = "ad", "node", "ad+node"
 SOURCE = "DockerNetSource"
 START, END = "JobCurrentStartDate", "CompletionDate"
-# The schedd keeps owners from editing only the first two and the last, so those keep one user's runs from another's.
+# Owners can edit DockerNetRun and GlobalJobId. The other three keep one user's runs apart from another's.
 KEY = ("ClusterId", "ProcId", "DockerNetRun", "GlobalJobId", "Owner")
 
-# The ad has the last word on these, and the node on all others.
+# For these attributes the job ad overrules the node's record; for all others the node's record wins.
 DESCRIBED: dict[str, type] = {
     "GlobalJobId": str,
     "ClusterId": int,
@@ -55,6 +52,7 @@ MEASURED: dict[str, type] = {
     "DockerNetGaps": str,
 }
 TYPES = DESCRIBED | MEASURED
+CPU_TIMES = ("RemoteUserCpu", "RemoteSysCpu", "AdoptedCpuSeconds")
 DERIVED = ("Machine", "NumShadowStarts", "RemoteWallClockTime", "ExitBySignal", SOURCE)
 
 MAX_DETAILS = 128
@@ -69,7 +67,7 @@ _LEVELS = re.compile("Peak|Bandwidth|Quota|VLAN")  # figures that do not add up 
 class Report:
     source: str
     run: Run
-    run_id: str = ""  # a node's; a parallel job has several for one run
+    run_id: str = ""  # set in a node's report; a parallel job has one for each node
     series: Sequence[Point] = ()
 
     @property
@@ -78,7 +76,7 @@ class Report:
 
 
 def checked(source: str, values: Mapping[str, object], run_id: str = "", points: Sequence[Point] = ()) -> Report:
-    """A report without the values that cannot be true. An ad is its owner's word, and may hold anything."""
+    """Build a report, dropping the values of a wrong type or range. An owner can put anything into an ad."""
     run: Run = {}
     details = 0
     for name, value in values.items():
@@ -118,7 +116,7 @@ def of_record(record: Record) -> Report:
 
 
 def merged(known: Run | None, report: Report) -> Run:
-    """The run once `report` is taken in. Repeating an ad changes nothing; a node's report must come only once."""
+    """Return the `known` run with `report` merged in. An ad may be merged twice, but a node's report only once."""
     if known is None:
         return report.run | {SOURCE: report.source}
     described, measured = _split(known)
@@ -142,7 +140,7 @@ def _split(run: Run) -> tuple[Run, Run]:
 
 
 def _together(one: Run, other: Run) -> Run:
-    """Two nodes of a parallel job."""
+    """Combine the measurements of two nodes of a parallel job: totals add up, and levels take the maximum."""
     both = one | other
     for name in one.keys() & other.keys():
         a, b = one[name], other[name]
@@ -156,8 +154,8 @@ def _together(one: Run, other: Run) -> Run:
 
 
 def cpu_seconds(figures: Mapping[str, Any]) -> float | None:
-    """HTCondor's own figures lack adopted work."""
-    parts = [figures.get(name) for name in ("RemoteUserCpu", "RemoteSysCpu", "AdoptedCpuSeconds")]
+    """Return a run's user, system and adopted CPU time together, or None if none of them is known."""
+    parts = [figures.get(name) for name in CPU_TIMES]
     return None if parts == [None] * 3 else sum(part or 0 for part in parts)
 
 
@@ -167,7 +165,7 @@ def machine(run: Run) -> str:
 
 
 def completed(run: Run) -> Run:
-    """With the attributes that follow from the others, and every usual name present."""
+    """Return the run with its derived attributes added, and with None for each standard attribute that it lacks."""
     derived = {
         "Machine": machine(run) or None,
         "NumShadowStarts": run["DockerNetRun"],

@@ -1,4 +1,4 @@
-"""A run's use over time, in a bounded number of points."""
+"""Keeps a run's resource use over time, in at most MAX_POINTS points."""
 
 import json
 import zlib
@@ -17,7 +17,7 @@ WIDTH = 6
 
 
 def extended(series: Sequence[list[int]], seconds: float, usage: Usage, memory: int) -> list[list[int]]:
-    """With one more point. Since the counters are totals, dropping a point loses detail but no byte."""
+    """Return the series with one more point, thinned if it is full. Counters are totals, so no byte is lost."""
     points = list(series) or [[0] * WIDTH]
     if (usage.memory_peak_anon or 0) > max(point[MEMORY] for point in points):
         memory = usage.memory_peak_anon or 0  # a spike between two points
@@ -25,7 +25,7 @@ def extended(series: Sequence[list[int]], seconds: float, usage: Usage, memory: 
     milliseconds = max(round(seconds * 1000), points[-1][TIME] + 1)  # the clock may be set back
     points.append([milliseconds, *(count or 0 for count in counters), memory])
     if len(points) > MAX_POINTS:
-        # The one whose neighbours are closest, so that the points stay about evenly spread.
+        # Drop the point whose neighbours are closest, so that the points stay about evenly spread.
         index = min(range(1, len(points) - 1), key=lambda i: points[i + 1][TIME] - points[i - 1][TIME])
         dropped = points.pop(index)
         points[index] = [*points[index][:MEMORY], max(points[index][MEMORY], dropped[MEMORY])]
@@ -33,17 +33,17 @@ def extended(series: Sequence[list[int]], seconds: float, usage: Usage, memory: 
 
 
 def has_grown(series: Sequence[Point], since: int) -> bool:
-    """Whether a copy that ends at the time `since` lacks more than the usual distance between two points."""
+    """Return whether the series has grown by more than one average interval since the time `since`."""
     return bool(series) and series[-1][TIME] - since > series[-1][TIME] / MAX_POINTS
 
 
 def rates(series: Sequence[Point], counter: int) -> list[float]:
-    """Bytes a second between each point and the next."""
+    """Return a counter's rate, in bytes a second, between each point and the next."""
     return [1000 * (b[counter] - a[counter]) / max(b[TIME] - a[TIME], 1) for a, b in pairwise(series)]
 
 
 def pack(series: Sequence[Point]) -> bytes | None:
-    """Column by column, as differences, which compress to a fraction of the totals."""
+    """Compress a series. It is stored by column as differences, which compress far better than totals."""
     columns = [[b - a for a, b in pairwise((0, *column))] for column in zip(*series, strict=True)]
     return zlib.compress(json.dumps(columns, separators=(",", ":")).encode()) if columns else None
 

@@ -1,12 +1,12 @@
-"""Whatever a person points at, as a ledger to query: either kind of ledger, a shared folder, or one export."""
+"""Opens either kind of ledger, a shared folder or a single export as one kind of database to query."""
 
 import pwd
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ..errors import Error
+from ..errors import Error, cause_of, explained
 from . import accounts, exports, ledger, reports
 from .reports import Report
 
@@ -14,20 +14,18 @@ Warn = Callable[[str], None]
 
 
 def open_ledger(path: Path) -> ledger.Ledger | accounts.Accounts | None:
-    """None for a folder, or a file that is no ledger."""
-    try:
+    """Return the ledger at a path, or None for a folder or for a file that is no ledger."""
+    with explained(f"cannot read {path}"):
         if path.is_dir():
             return None
         if accounts.FORMAT.holds(path):
             return accounts.Accounts(path)
         return ledger.Ledger(path) if ledger.FORMAT.holds(path) else None
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
 @contextmanager
 def opened(path: Path, cluster: int | None, warn: Warn) -> Iterator[sqlite3.Connection]:
-    """All but an access point's ledger are first merged into a temporary one; `cluster` narrows that work."""
+    """Yield an access point's ledger. Other sources are merged into a temporary one, of only `cluster` if given."""
     source = open_ledger(path)
     if isinstance(source, accounts.Accounts):
         with accounts.FORMAT.reading(path) as database:
@@ -46,7 +44,9 @@ def opened(path: Path, cluster: int | None, warn: Warn) -> Iterator[sqlite3.Conn
 def _exported(path: Path, warn: Warn) -> Iterator[Report]:
     if path.is_dir():
         folders = [entry for entry in exports.visible(path) if entry.is_dir(follow_symlinks=False)]
-        owners = {0, path.stat().st_uid, *_condor_uid()}
+        owners = {0, path.stat().st_uid}
+        with suppress(KeyError):
+            owners.add(pwd.getpwnam("condor").pw_uid)
         for entry in folders:
             if reason := exports.distrust(entry, owners):
                 warn(f"left out {entry.path}: {reason}")
@@ -62,7 +62,7 @@ def _exported(path: Path, warn: Warn) -> Iterator[Report]:
 
 def _of_folder(folder: Path, owners: set[int], warn: Warn) -> Iterator[Report]:
     done: set[str] = set()
-    # A file that vanishes has become part of a larger one, which the next listing has.
+    # A file that vanishes was merged into a larger one, which the next listing includes.
     while entries := [entry for entry in exports.visible(folder) if entry.name not in done]:
         for entry in entries:
             done.add(entry.name)
@@ -75,11 +75,4 @@ def _of_folder(folder: Path, owners: set[int], warn: Warn) -> Iterator[Report]:
             except FileNotFoundError:
                 continue
             except (exports.Damaged, OSError) as error:
-                warn(f"left out {entry.path}: {getattr(error, 'strerror', error)}")
-
-
-def _condor_uid() -> list[int]:
-    try:
-        return [pwd.getpwnam("condor").pw_uid]
-    except KeyError:
-        return []
+                warn(f"left out {entry.path}: {cause_of(error)}")

@@ -1,39 +1,33 @@
-"""Who was behind a port or an address: from the connection log, and for jobs that are not in it from the ledger."""
+"""Finds the job behind a port or an address: in the connection log, or in the ledger for jobs that are not logged."""
 
 import socket
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
-from ..condor import places
+from .. import paths
 from ..values import Job, Record
 from .connections import Connection, Gap, Log
 from .ledger import Ledger
 
-_PROTOCOLS = {
-    socket.IPPROTO_TCP: "tcp",
-    socket.IPPROTO_UDP: "udp",
-    socket.IPPROTO_ICMP: "icmp",
-    socket.IPPROTO_ICMPV6: "icmpv6",
-    socket.IPPROTO_SCTP: "sctp",
-}
+_PROTOCOLS = {getattr(socket, f"IPPROTO_{name.upper()}"): name for name in ("tcp", "udp", "icmp", "icmpv6", "sctp")}
 UNLOGGED_MODES = ("host", "bridge")
 
 
 @dataclass(frozen=True)
 class Answer:
     matches: list[dict[str, object]]
-    suspects: list[Record]  # under way then, and making connections that we cannot see
+    suspects: list[Record]  # runs that were under way then, in a mode whose connections are not logged
     gaps: list[Gap]
 
 
 def ask(ledger: Path, begin: float, end: float, address: IPv4Address | IPv6Address | None, port: int | None) -> Answer:
     runs = {record.run_id: record for record in Ledger(ledger).during(begin, end)}
     during = runs.values()
-    log = Log(places.connections(ledger))
+    log = Log(paths.connections(ledger))
     packed = address.packed if address else None
     connections, gaps = log.find(begin, end, packed, port) if log.path.exists() else ([], [])
-    # The kernel remembers a connection for a while after its job has gone; the ledger knows better.
+    # conntrack keeps a connection for a while after its job has gone, so drop the runs that had already ended.
     over = Ledger(ledger).over({connection.run_id for connection in connections} - runs.keys())
     matches = [_of_connection(one, runs.get(one.run_id)) for one in connections if one.run_id not in over]
     connected = {connection.run_id for connection in connections}
@@ -77,7 +71,7 @@ def _of_connection(connection: Connection, run: Record | None) -> dict[str, obje
 
 
 def _of_holder(run: Record) -> dict[str, object]:
-    """The run that had the address, with no particular connection."""
+    """Return the match for a run that held the address but has no logged connection."""
     times = {"From": int(run.started), "Until": run.ended and int(run.ended)}
     unknown = dict.fromkeys(("Protocol", "Direction", "JobPort", "Port", "RemoteAddress", "RemotePort"))
     return _of_job(run.job) | times | unknown | {"NetworkAddress": run.address, "Address": run.address}

@@ -1,1 +1,1 @@
-"""A run's parent cgroup, on v1 and v2: make, read, remove."""
+"""Creates, reads and removes a run's parent cgroup, on cgroup v1 and v2."""

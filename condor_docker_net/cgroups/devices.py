@@ -1,10 +1,10 @@
-"""Block devices, and counting once what passes through a stack of them."""
+"""Finds how block devices are stacked, so that I/O through several layers is counted once."""
 
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..system import read_small
+from ..kernel.system import read_small
 from ..values import Usage
 from .stats import NO_IO
 
@@ -12,13 +12,13 @@ _SYS = Path("/sys")
 
 
 def disks() -> dict[str, str]:
-    """Each whole disk's MAJ:MIN, with a mark that changes when the number passes to another disk."""
+    """Map each whole disk's MAJ:MIN to its diskseq, which changes when another disk takes over the number."""
     numbered = ((read_small(disk / "dev"), read_small(disk / "diskseq")) for disk in (_SYS / "block").iterdir())
     return {number.strip(): sequence or "" for number, sequence in numbered if number}
 
 
 def below(device: str, sys: Path = _SYS) -> list[str]:
-    """The whole disks that this device passes its I/O on to, at any depth."""
+    """Return the whole disks that a device passes its I/O on to, at any depth."""
     found: list[str] = []
     waiting = [device]
     while waiting:
@@ -43,7 +43,7 @@ def _directly_below(node: Path, sys: Path) -> list[Path]:
 
 
 def count_once(io: Mapping[str, Usage], stacks: Mapping[str, Sequence[str]]) -> Usage:
-    """Each device counts only what it carried beyond the devices stacked on it.
+    """Sum the I/O of all devices, counting for each only what it carried beyond the devices stacked on it.
 
     So a mirror's copies and the layers of LVM count once, and direct use of a disk that also carries a
     volume is not lost. Whether the kernel charges the lower layers at all makes no difference.

@@ -1,4 +1,4 @@
-"""Keeping a container's block I/O on cgroup v1.
+"""Moves a starting container into its parent cgroup on v1, so that its block I/O totals outlive it.
 
 There a parent's figures are a sum over its living children, so a container's vanish when Docker removes its
 cgroup. The container must therefore sit in the parent itself, from before its first instruction. Nothing calls
@@ -6,7 +6,7 @@ us between runc's making the cgroup and that instruction, so we freeze the paren
 as it joins, and we move it.
 """
 
-from ..system import read_small
+from ..kernel.system import read_small
 from .parent import Parent
 
 
@@ -23,13 +23,8 @@ def is_closed(parent: Parent) -> bool:
     return is_needed(parent) and read_small(parent.file("freezer", "freezer.self_freezing")) == "1\n"
 
 
-def is_approached(parent: Parent) -> bool:
-    """Whether runc has made the container's cgroup. This is cheap enough to ask often."""
-    return parent.has_children("freezer")
-
-
 def catch(parent: Parent, keeper: Parent) -> bool:
-    """Move whatever has joined a child up to `keeper`; False if nothing has yet."""
+    """Move the processes in the parent's blkio children into `keeper`. Return False if there are none yet."""
     directory = parent.directory("blkio")
     pids = [pid for file in directory.glob("*/cgroup.procs") for pid in (read_small(file) or "").split()]
     for pid in pids:

@@ -1,11 +1,15 @@
-"""Which cgroup hierarchies this node has, and where a process is in them."""
+"""Finds the node's cgroup hierarchies, a process's cgroup in each, and the place of runs' parent cgroups."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import Error
 
 UNIFIED = ""  # the key of the v2 hierarchy, as in /proc/PID/cgroup
+LEAF = "job{}"  # a run's parent, with the starter's pid; the drop-in's BASE_CGROUP gives the starter the same name
+ADOPTED = "adopted"  # below a run's parent
+OWN_BASE = "condor_docker_net"  # for sites that turn HTCondor's cgroups off
 _ROOT = Path("/sys/fs/cgroup")
 
 
@@ -30,7 +34,7 @@ def parse_mounts(text: str) -> Layout:
         if kind == "cgroup2":
             mounts[UNIFIED] = Path(where)
         elif kind == "cgroup":
-            # Flags such as "rw" become keys too. They name a real mount, and nobody asks for them.
+            # Flags such as "rw" become keys too, which is harmless: they map to a real mount.
             mounts.update(dict.fromkeys(options.split(","), Path(where)))
     if "memory" not in mounts and mounts.get(UNIFIED) != _ROOT:
         raise Error(f"no cgroup hierarchy with the memory controller is mounted under {_ROOT}")
@@ -45,3 +49,14 @@ def cgroups_of(pid: int) -> dict[str, PurePosixPath]:
     lines = Path(f"/proc/{pid}/cgroup").read_text(errors="replace").split("\n")
     entries = (line.split(":", 2) for line in lines if line)
     return {key: PurePosixPath(path) for _, keys, path in entries for key in keys.split(",")}
+
+
+def base_of(layout: Layout, site_base: str, starter: int) -> PurePosixPath:
+    """Return the cgroup that holds runs' parents. HTCondor puts it beside its own cgroup on v2, at the root on v1."""
+    top = cgroups_of(starter)[UNIFIED].parent if layout.is_v2 else PurePosixPath("/")
+    return top / (site_base.strip("/") or OWN_BASE)
+
+
+def starter_of(leaf: str) -> int | None:
+    match = re.fullmatch(LEAF.format("([0-9]+)"), leaf)
+    return int(match[1]) if match else None

@@ -1,4 +1,4 @@
-"""The cgroup above a job's own. HTCondor and Docker remove theirs with the job; this one keeps the totals."""
+"""A run's parent cgroup. HTCondor and Docker remove the job's own cgroup with the job; this one keeps the totals."""
 
 import contextlib
 import os
@@ -8,19 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import Error
-from ..system import read_small, try_write
+from ..kernel.system import closing, read_small, try_write
 from ..values import Usage
 from . import devices, stats
 from .layout import UNIFIED, Layout, cgroups_of
 
 _KILL_SECONDS = 10
 _counting_disks: dict[str, str] = {}
-
-
-@dataclass(frozen=True)
-class Memory:
-    anon: int  # anonymous plus shared
-    page_cache: int
 
 
 @dataclass(frozen=True)
@@ -32,7 +26,7 @@ class Parent:
         return self.layout.mounts[key] / self.path.relative_to("/")
 
     def file(self, controller: str, name: str) -> str:
-        """A plain string, because making a Path takes longer than reading the file."""
+        """Return the path of a control file, as a string because making a Path takes longer than reading the file."""
         mount = self.layout.mounts.get(self.layout.key(controller), "/nonexistent")
         return f"{mount}{self.path}/{name}"
 
@@ -40,12 +34,12 @@ class Parent:
         return {self.directory(key) for key in self.layout.mounts}
 
     def make(self, *controllers: str) -> None:
-        """Safe to repeat. On v1, in the counting hierarchies and those named."""
+        """Create the cgroup if it is missing. On v1, do so in memory, blkio and the hierarchies of `controllers`."""
         if self.layout.is_v2:
             self.directory(UNIFIED).mkdir(parents=True, exist_ok=True)
             for ancestor in reversed(self.path.parents):
                 for controller in ("memory", "io", "cpu"):
-                    # One that cannot be had shows later, as a missing file and a named gap.
+                    # An unavailable controller shows later, as a missing file and an entry in DockerNetGaps.
                     try_write(Parent(self.layout, ancestor).file("", "cgroup.subtree_control"), f"+{controller}")
             return
         for key in self.layout.mounts.keys() & {"memory", "blkio", *controllers}:
@@ -56,7 +50,7 @@ class Parent:
             _counting_disks[number] = sequence
 
     def adopt(self, pid: int, starter: int, *, sockets: bool) -> None:
-        """See to it that a job's process is below us. Where HTCondor makes job cgroups it already is."""
+        """Move a job's process from its starter's cgroup into this one, unless HTCondor has put it below already."""
         keys = {self.layout.key("memory"), self.layout.key("blkio"), *([UNIFIED] if sockets else [])}
         now, starters = cgroups_of(pid), cgroups_of(starter)
         self.make(*keys)
@@ -75,7 +69,7 @@ class Parent:
                 )
 
     def _copy_protection(self, inside: PurePosixPath) -> None:
-        """memory.low protects a cgroup only as far as its parent is protected."""
+        """Copy memory.low from the job's cgroup, because it protects a cgroup only as far as its parent's does."""
         for child in inside.relative_to(self.path).parts[:1]:
             if (low := read_small(self.file("memory", f"{child}/memory.low"))) and low.strip() != "0":
                 try_write(self.file("memory", "memory.low"), low)
@@ -84,7 +78,7 @@ class Parent:
         return cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path)
 
     def share_memory_limit(self, but: str) -> int | None:
-        """Take on the limit of the job's own cgroup, so that it also covers the child called `but`."""
+        """Copy the children's lowest memory limit here, so that it also covers the child `but`. Return the limit."""
         names = ("memory.max", "memory.swap.max") if self.layout.is_v2 else ("memory.limit_in_bytes",)
         for name in names:
             texts = (read_small(self.file("memory", f"{child}/{name}")) or "" for child in self.children() - {but})
@@ -101,7 +95,7 @@ class Parent:
         return int(nanoseconds) / 10**9 if nanoseconds else None
 
     def set_cpu_weight(self, weight: int) -> None:
-        """It is the parents that compete for CPU, so they need the weight that the job would have had."""
+        """Set the CPU weight. The parents compete for CPU, so each needs the weight that its job would have had."""
         try_write(self.file("cpu", "cpu.weight" if self.layout.is_v2 else "cpu.shares"), str(weight))
 
     def io(self) -> dict[str, Usage] | None:
@@ -117,65 +111,49 @@ class Parent:
         text = read_small(self.file("memory", name))
         return int(text) if text else None
 
-    def memory(self) -> Memory | None:
-        """The kernel adds a child's figures to its parent's lazily: a young parent can show 0 for two seconds."""
+    def memory(self) -> tuple[int, int] | None:
+        """Return anonymous plus shared memory, and page cache. A young parent can show 0; a child then stands in."""
         memory = self._memory_stat("")
-        if memory and not memory.anon:
+        if memory and not memory[0]:
             below = (os.path.relpath(cgroup, self.file("memory", "")) for cgroup in _tree(self.file("memory", "")))
-            return max(filter(None, map(self._memory_stat, below)), key=lambda part: part.anon, default=memory)
+            return max(filter(None, map(self._memory_stat, below)), default=memory)
         return memory
 
-    def _memory_stat(self, child: str) -> Memory | None:
+    def has_children(self, controller: str) -> bool:
+        return len(_tree(self.file(controller, ""))) > 1
+
+    def _memory_stat(self, child: str) -> tuple[int, int] | None:
         keys = ("anon", "shmem", "file") if self.layout.is_v2 else ("total_rss", "total_shmem", "total_cache")
         values = stats.parse_keyed(read_small(self.file("memory", f"{child}/memory.stat")) or "", keys)
         if not values.keys() >= set(keys):
             return None
         anon, shared, cache = (values[key] for key in keys)
-        return Memory(anon + shared, cache - shared)
+        return anon + shared, cache - shared
 
     def processes(self) -> set[int]:
         lists = (read_small(f"{cgroup}/cgroup.procs") for cgroup in _tree(self.file("memory", "")))
         return {pid for text in lists for pid in map(int, (text or "").split()) if pid}
 
     def kill(self) -> None:
-        """End what is left of the job. HTCondor cannot after a crash: it looks under the new starter's pid."""
+        """Kill all processes in and below the cgroup. After a crash HTCondor cannot: it looks under a new pid."""
         deadline = time.monotonic() + _KILL_SECONDS
         while self.processes() and time.monotonic() < deadline:
             if not try_write(self.file("memory", "cgroup.kill"), "1"):  # v2: Linux 5.14
                 self.signal(signal.SIGKILL)
-                for cgroup in _tree(self.file("freezer", "")):  # a suspended job cannot even die
+                for cgroup in _tree(self.file("freezer", "")):  # a frozen process dies only once it is thawed
                     try_write(f"{cgroup}/freezer.state", "THAWED")
             time.sleep(0.01)
 
     def signal(self, number: int) -> None:
         for pid in self.processes():
-            self._signal_member(pid, number)
-
-    def _signal_member(self, pid: int, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-            pidfd = os.pidfd_open(pid)
-            try:
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError), closing(os.pidfd_open(pid)) as pidfd:
                 if self.contains(pid):  # not a reused pid
                     signal.pidfd_send_signal(pidfd, number)
-            finally:
-                os.close(pidfd)
 
     def remove(self) -> None:
-        """Safe to repeat. Tries every hierarchy, then reports what stayed."""
-        failures = []
-        for directory in self._directories():
-            for cgroup in _tree(directory):
-                try:
-                    os.rmdir(cgroup)
-                except FileNotFoundError:
-                    pass
-                except OSError as error:
-                    failures.append(f"{cgroup}: {error.strerror}")
-        if failures:
+        """Remove the cgroup and its children, if any, from every hierarchy. Raise the first failure at the end."""
+        if failures := [why for top in self._directories() for cgroup in _tree(top) if (why := remove_one(cgroup))]:
             raise Error(f"cannot remove the cgroup {failures[0]}")
-
-    def has_children(self, controller: str) -> bool:
-        return len(_tree(self.file(controller, ""))) > 1
 
     def children(self) -> set[str]:
         names: set[str] = set()
@@ -184,12 +162,21 @@ class Parent:
         return names
 
 
+def remove_one(cgroup: str) -> str | None:
+    """Remove a cgroup that has no children, if it exists. Return its path and the cause if that fails."""
+    try:
+        os.rmdir(cgroup)
+    except OSError as error:
+        return None if isinstance(error, FileNotFoundError) else f"{cgroup}: {error.strerror}"
+    return None
+
+
 def weight_of(cpus: int) -> int:
     return min(100 * cpus, 10_000)  # HTCondor's own scale, and the kernel's limit
 
 
 def _tree(top: str | Path) -> list[str]:
-    """A cgroup and all below it, deepest first. Its count of links tells if it has children."""
+    """List a cgroup and all below it, deepest first. A link count of 2 means no children, which saves the walk."""
     try:
         if os.stat(top).st_nlink <= 2:
             return [str(top)]

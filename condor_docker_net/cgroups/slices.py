@@ -1,16 +1,16 @@
-"""Parents for Docker's systemd cgroup driver, which accepts only slices."""
+"""Manages parent cgroups as systemd slices, because Docker's systemd cgroup driver accepts nothing else."""
 
 from pathlib import PurePosixPath
 
 from ..errors import Error
-from ..system import run_program
+from ..kernel.system import run_program
 
 _MANAGER = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
 _SUFFIX = ".slice"
 
 
 def name(site_parent: str | None, run_id: str) -> str:
-    """Named for the run, not the starter: a slice that is used again keeps its old memory peak."""
+    """Return a run's slice name. It has the run id, not the starter's pid: a reused slice keeps its memory peak."""
     return f"{(site_parent or 'system').removesuffix(_SUFFIX)}-condor_docker_net-{run_id}{_SUFFIX}"
 
 
@@ -25,7 +25,7 @@ def run_id_of(unit: str) -> str | None:
 
 
 def start(unit: str, cpu_weight: int, memory_limit: int | None = None) -> None:
-    """Safe to repeat. Without IOAccounting the slice would lose io.stat when the container exits."""
+    """Start a slice unless it exists. Without IOAccounting it would lose io.stat when the container exits."""
     properties = [("IOAccounting", "b", "true"), ("MemoryAccounting", "b", "true")]
     properties.append(("CPUWeight", "t", str(cpu_weight)))
     if memory_limit:
@@ -35,7 +35,7 @@ def start(unit: str, cpu_weight: int, memory_limit: int | None = None) -> None:
 
 
 def stop(unit: str) -> None:
-    """Safe to repeat."""
+    """Stop a slice, if it is loaded."""
     _call("StopUnit", "ss", unit, "replace", fine="not loaded")
 
 

@@ -1,4 +1,4 @@
-"""The kernel's statistics files. Unknown keys are skipped."""
+"""Parses the cgroup statistics files, skipping unknown keys."""
 
 from ..values import Usage
 
@@ -11,7 +11,7 @@ def _is_count(text: str) -> bool:
 
 
 def parse_io_stat(text: str) -> dict[str, Usage]:
-    """v2 io.stat (Linux 4.5), by device. Some kernels print a device without figures on the next one's line."""
+    """Parse v2's io.stat (Linux 4.5) by device. Some kernels print a device without figures on the next one's line."""
     figures: dict[str, dict[str, int]] = {}
     device = ""
     for word in text.split():
@@ -24,7 +24,7 @@ def parse_io_stat(text: str) -> dict[str, Usage]:
 
 
 def parse_blkio(service_bytes: str, serviced: str) -> dict[str, Usage]:
-    """v1 blkio.throttle.io_service_bytes_recursive and io_serviced_recursive (Linux 4.16), by device."""
+    """Parse v1's blkio.throttle.io_service_bytes_recursive and io_serviced_recursive (Linux 4.16) by device."""
     figures: dict[str, dict[str, int]] = {}
     for text, fields in (
         (service_bytes, {"Read": "read_bytes", "Write": "write_bytes"}),
@@ -37,6 +37,6 @@ def parse_blkio(service_bytes: str, serviced: str) -> dict[str, Usage]:
 
 
 def parse_keyed(text: str, beginnings: tuple[str, ...] = ("",)) -> dict[str, int]:
-    """memory.stat, and other files of "key value" lines; only those that begin like one of `beginnings`."""
+    """Parse a file of "key value" lines such as memory.stat, keeping the keys that start with one of `beginnings`."""
     lines = [line.split() for line in text.splitlines() if line.startswith(beginnings)]
     return {words[0]: int(words[1]) for words in lines if len(words) == 2 and _is_count(words[1])}

@@ -1,1 +1,1 @@
-"""The commands. They parse and print; the other rooms do the work."""
+"""The commands. They parse options and print results; the other packages do the work."""

@@ -1,19 +1,18 @@
-"""The options of accounting's verbs. Each verb has a module of its name, which is imported only to run it."""
+"""Declares the options of top, whois, export and ingest. What a verb needs is imported only to run it."""
 
 import argparse
 import importlib
-from collections.abc import Callable
+import json
 from pathlib import Path
 
 from . import dates
-from .options import add_period, address_option, port_option, positive, time_option
+from .options import AddVerb, add_period, address_option, complain, port_option, positive, time_option
 
 TOP_ORDERS = ("rate", "in", "out", "total", "disk", "memory")
-_SLACK_SECONDS = 2
 
 
-def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
-    top = verb("top", "show running jobs by their network rate, live")
+def add_verbs(verb: AddVerb) -> None:
+    top = verb("top", _run, "show running jobs by their network rate, live")
     top.add_argument(
         "--pool", nargs="?", const="", metavar="COLLECTOR", help="the whole pool's jobs, from the slot ads"
     )
@@ -21,7 +20,7 @@ def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
     top.add_argument("-d", "--interval", type=positive, metavar="SECONDS", help="default: 2, and 10 with --pool")
     top.add_argument("--once", action="store_true", help="print one table, as when the output is no terminal")
 
-    whois = verb("whois", "name the job and owner behind a connection of this node, also long after it closed")
+    whois = verb("whois", _run, "name the job and owner behind a connection of this node, also long after it closed")
     whois.add_argument("--at", type=time_option, required=True, metavar="TIME", help=f"like {dates.EXAMPLES}")
     whois.add_argument("--port", type=port_option, metavar="P", help="this node's port, as the other end saw it")
     whois.add_argument(
@@ -31,14 +30,12 @@ def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
         help="the other end's, the job's or this node's; also as ADDRESS:PORT",
     )
     whois.add_argument(
-        "--slack",
-        type=positive,
-        default=_SLACK_SECONDS,
-        metavar="SECONDS",
-        help=f"how far TIME may be off (default: {_SLACK_SECONDS})",
+        "--slack", type=positive, default=2, metavar="SECONDS", help="how far TIME may be off (default: %(default)s)"
     )
 
-    export = verb("export", "write a ledger's new records to the shared folder, or its runs for Grid Engine's qacct")
+    export = verb(
+        "export", _run, "write a ledger's new records to the shared folder, or its runs for Grid Engine's qacct"
+    )
     export.add_argument(
         "target",
         nargs="?",
@@ -56,7 +53,7 @@ def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
     export.add_argument("-f", "--file", type=Path, metavar="LEDGER", help="export this instead of the host's own")
     add_period(export)
 
-    ingest = verb("ingest", "bring the access point's ledger up to date; condor_master does this for you")
+    ingest = verb("ingest", _ingest, "bring the access point's ledger up to date; condor_master does this for you")
     either = ingest.add_mutually_exclusive_group()
     either.add_argument("--follow", action="store_true", help="keep at it until stopped")
     either.add_argument(
@@ -65,9 +62,24 @@ def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
 
     for reporter in (top, whois, export, ingest):
         reporter.add_argument("--json", action="store_true", help="print JSON")
-        reporter.set_defaults(run=_run, usage_error=reporter.error)
 
 
 def _run(options: argparse.Namespace) -> int:
     status: int = importlib.import_module(f"{__package__}.{options.verb}").run(options)
     return status
+
+
+def _ingest(options: argparse.Namespace) -> int:
+    from ..access_point import service
+    from ..settings import config
+
+    if options.follow:
+        service.follow()
+    plan = service.plan(config.load())
+    records, aside = 0, []
+    for outcome in service.backfill(plan, options.files) if options.files else service.once(plan):
+        records += outcome.records
+        aside += outcome.set_aside
+        complain(options, *outcome.set_aside)
+    print(json.dumps({"records": records, "set_aside": aside}) if options.json else f"took in {records} new records")
+    return int(bool(aside and options.files))

@@ -1,5 +1,6 @@
-"""Times as people type them. Each stands for a span: `2026-03` is that month, and `14:30` that minute of today."""
+"""Parses times as people type them. Each is a span: `2026-03` is that month, and `14:30` that minute of today."""
 
+import contextlib
 import re
 import warnings
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ class Span:
 
 
 def parse(text: str, now: datetime | None = None) -> Span:
-    """In local time, unless the text names a zone. Raises a ValueError that says what to type."""
+    """Return the span that a text names, in local time unless it has a zone. Raise a ValueError with examples."""
     now = now or datetime.now()
     words = " ".join(text.strip("\"' \t\r\n").split())
     try:
@@ -85,7 +86,7 @@ def _relative(text: str, now: datetime) -> Span | None:
 
 
 def _digits(text: str, now: datetime) -> Span | None:
-    """Seconds since 1970, a year, 20260301, and Grid Engine's [[CC]YY]MMDDhhmm[.SS]."""
+    """Parse a time in digits: seconds since 1970, a year, 20260301, or Grid Engine's [[CC]YY]MMDDhhmm[.SS]."""
     if not (match := re.fullmatch(r"(@)?([0-9]+)(\.[0-9]+)?", text)):
         return None
     digits, tail = match[2], match[3] or ""
@@ -99,15 +100,13 @@ def _digits(text: str, now: datetime) -> Span | None:
         14: [(digits, "second")],
     }
     for stamp, unit in [] if match[1] or len(tail) not in (0, 3) else stamps.get(len(digits), []):
-        try:
+        with contextlib.suppress(ValueError):
             month, day, hour, minute = (int(stamp[index : index + 2]) for index in (4, 6, 8, 10))
             moment = datetime(int(stamp[:4]), month, day, hour, minute, int(stamp[12:] or tail[1:] or 0))
             readings.append(_span(moment, "second" if tail else unit))
-        except ValueError:
-            continue
     if not readings or min(span.begin for span in readings) > datetime(_YEARS.stop, 1, 1).timestamp():
         raise ValueError
-    # Ten digits can be valid both ways, and then the two are years apart.
+    # Ten digits can be both a Unix time and YYMMDDhhmm. The two are years apart, so take the one nearer to now.
     return min(readings, key=lambda span: abs(span.begin - now.timestamp()))
 
 
@@ -119,16 +118,14 @@ def _written(text: str, now: datetime) -> Span | None:
     dotted = re.match(r"\d\d?\.\d\d?\.", text) is not None
     if (pair := re.match(r"(\d\d?)[/-](\d\d?)\b", text)) and len({int(pair[1]), int(pair[2])} & set(range(13))) == 2:
         raise _Ambiguous(f"{text!r} may be day first or month first; write it as YEAR-MONTH-DAY")
-    # What the text leaves open shows as a difference between two readings. Both years have a 29 February.
+    # Parse with two different defaults: the fields that differ are not in the text. Both years have a 29 February.
     defaults = datetime(2000, 1, 1), datetime(2004, 3, 2, 1, 1, 1)
     with warnings.catch_warnings():
         warnings.simplefilter("error", parser.UnknownTimezoneWarning)
         try:
             one, other = (parser.parse(text, default=default, dayfirst=dotted) for default in defaults)
         except parser.UnknownTimezoneWarning:
-            raise _Ambiguous(
-                f"the time zone of {text!r} is not known here; give it as an offset, like +01:00"
-            ) from None
+            raise _Ambiguous(f"the time zone of {text!r} is not known here; give an offset, like +01:00") from None
     given = [unit for unit in _UNITS if getattr(one, unit) == getattr(other, unit)]
     if not given or given != list(_UNITS[_UNITS.index(given[0]) : _UNITS.index(given[-1]) + 1]):
         return None

@@ -1,4 +1,4 @@
-"""`condor_docker_net export`."""
+"""Runs `condor_docker_net export`, in the native, Grid Engine or adstash format."""
 
 import argparse
 import json
@@ -6,10 +6,12 @@ import os
 import sys
 from typing import Any
 
-from ..accounting import adstash, exports, gridengine, sources
+from .. import attributes, paths
+from ..accounting import exports, gridengine, sources
 from ..accounting.queries import Query, Selection
-from ..condor import lookup, places
 from ..errors import Error
+from ..kernel.system import replacing
+from ..settings import config
 from . import qacct
 from .options import complain, period
 
@@ -21,15 +23,15 @@ def run(options: argparse.Namespace) -> int:
         options.usage_error("-b, -e and -d need --format gridengine")
     if options.format == "adstash":
         return _export_adstash(options)
-    target = options.target or lookup.path("DOCKER_NET_EXPORT_DIR", places.LOCAL_EXPORTS)
+    target = options.target or config.look_up_path("DOCKER_NET_EXPORT_DIR", paths.LOCAL_EXPORTS)
     if not target.is_dir():
         raise Error(f"{target} is not a folder; make or mount it, or name another")
-    own = ("DOCKER_NET_LEDGER", places.NODE_LEDGER), ("DOCKER_NET_AP_LEDGER", places.AP_LEDGER)
-    paths = [options.file] if options.file else [path for knob in own if os.path.exists(path := lookup.path(*knob))]
-    if not paths:
+    own = map(config.look_up_path, ("DOCKER_NET_LEDGER", "DOCKER_NET_AP_LEDGER"), (paths.NODE_LEDGER, paths.AP_LEDGER))
+    ledgers = [options.file] if options.file else [path for path in own if os.path.exists(path)]
+    if not ledgers:
         raise Error("this host has no ledger that you may read; run this as root, or name one with -f")
     done = []
-    for path in paths:
+    for path in ledgers:
         if not (source := sources.open_ledger(path)):
             raise Error(f"{path} is not a ledger")
         folder, count = exports.export(source, target)
@@ -42,19 +44,16 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _export_adstash(options: argparse.Namespace) -> int:
-    from ..condor import config, knobs
+    from ..settings import knobs
 
     classes = knobs.read(config.load().site)[0].class_networks if config.is_installed() else {}
-    text = json.dumps(adstash.field_properties(classes), indent=2) + "\n"
+    text = json.dumps(attributes.adstash_properties(classes), indent=2) + "\n"
     options.target.write_text(text) if options.target else sys.stdout.write(text)
     return 0
 
 
 def _export_gridengine(options: argparse.Namespace) -> int:
-    try:
-        begin, end = period(options)
-    except ValueError as error:
-        options.usage_error(str(error))
+    begin, end = period(options)
     if options.json:
         options.usage_error("--json needs --format native")
     target = options.target / "accounting" if options.target and options.target.is_dir() else options.target
@@ -72,11 +71,10 @@ def _export_gridengine(options: argparse.Namespace) -> int:
         if not target or str(target) == "-":
             write(sys.stdout.buffer)
             sys.stdout.buffer.flush()
-        elif target.exists() and not target.is_file():  # a pipe or a device must not be replaced
-            with open(target, "wb") as file:
-                write(file)
         else:
-            with exports.replacing(target.resolve()) as file:
+            is_special = target.exists() and not target.is_file()  # a pipe or a device must not be replaced
+            whole = replacing(target.resolve(), 0o644, durably=True, shared=True)
+            with open(target, "wb") if is_special else whole as file:
                 write(file)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,4 +1,4 @@
-"""`condor_docker_net VERB`. Each verb imports what it needs, so that `status` starts quickly."""
+"""The entry point of `condor_docker_net VERB`. Each verb imports what it needs, so that `status` starts quickly."""
 
 import argparse
 import json
@@ -8,7 +8,9 @@ from pathlib import Path
 
 from .. import __version__
 from ..errors import Error
-from . import accounts, installing, tracking
+from ..wire import client
+from . import accounts, installation, table, tracking
+from .options import Command, complain
 
 
 def parser() -> argparse.ArgumentParser:
@@ -20,64 +22,53 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     verbs = top.add_subparsers(dest="verb", metavar="VERB", required=True)
 
-    def verb(name: str, summary: str) -> argparse.ArgumentParser:
-        return verbs.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+    def verb(name: str, run: Command, summary: str) -> argparse.ArgumentParser:
+        added = verbs.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        added.set_defaults(run=run, usage_error=added.error)
+        return added
 
-    installing.add_verbs(verb)
+    installation.add_verbs(verb)
 
-    status = verb("status", "show the jobs on this node, with their addresses and totals")
-    status.set_defaults(run=_status)
-    status.add_argument("--json", action="store_true", help="print JSON")
+    jobs = verb("status", _status, "show the jobs on this node, with their addresses and totals")
+    jobs.add_argument("--json", action="store_true", help="print JSON")
 
-    throttle = verb("throttle", "change the rate of a job that is running on this node")
+    throttle = verb("throttle", _throttle, "change the rate of a job that is running on this node")
     throttle.add_argument("job", metavar="JOB", help="such as 12.0, or its GlobalJobId")
     throttle.add_argument("rate", metavar="RATE", nargs="+", help="each way, such as 100 (Mb/s) or 1G; off for none")
-    throttle.set_defaults(run=_throttle)
 
     tracking.add_verbs(verb)
     accounts.add_verbs(verb)
 
-    daemon = verb("daemon", "run the daemon in the foreground; systemd or condor_master does this for you")
+    daemon = verb("daemon", _daemon, "run the daemon in the foreground; systemd or condor_master does this for you")
     daemon.add_argument("--log", type=Path, metavar="FILE", help="log to FILE instead of standard error")
-    daemon.set_defaults(run=_daemon)
     return top
 
 
 def main() -> int:
     options = parser().parse_args()
     try:
-        status: int = options.run(options)
+        exit_status: int = options.run(options)
         sys.stdout.flush()
-    except BrokenPipeError:  # as into `head`
+    except BrokenPipeError:  # as when piped into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # else the last flush complains
         return 1
     except (Error, OSError) as error:
-        for line in str(error).splitlines():
-            print(f"condor_docker_net {options.verb}: {line}", file=sys.stderr)
+        complain(options, *str(error).splitlines())
         return 1
     except KeyboardInterrupt:
         return 130
-    return status
+    return exit_status
 
 
 def _status(options: argparse.Namespace) -> int:
-    from .. import status
-    from . import table
-
-    report = status.fetch()
-    if options.json:
-        print(json.dumps(report["jobs"], indent=2))
-    else:
-        print(table.of_jobs(report["jobs"]))
-    for text in (*report["problems"], *report["warnings"]):
-        print(f"condor_docker_net status: {text}", file=sys.stderr)
+    report = json.loads(client.command("status").text)
+    print(json.dumps(report["jobs"], indent=2) if options.json else table.of_jobs(report["jobs"]))
+    complain(options, *report["problems"], *report["warnings"])
     return 0
 
 
 def _throttle(options: argparse.Namespace) -> int:
-    from .. import status
-
-    print(status.ask("throttle", options.job, " ".join(options.rate)).text)
+    print(client.command("throttle", options.job, " ".join(options.rate)).text)
     return 0
 
 

@@ -1,19 +1,25 @@
-"""Options that several commands share, and the reading of their values."""
+"""Declares and parses the options that several commands share."""
 
 import argparse
+import contextlib
 import re
 import sys
 import time
+from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from . import dates, table
+
+Command = Callable[[argparse.Namespace], int]
+AddVerb = Callable[[str, Command, str], argparse.ArgumentParser]  # takes the name, what runs it, and a summary
 
 _DAY = 86400
 _MAX_NUMBER = 10**7
 
 
-def complain(options: argparse.Namespace, message: str) -> None:
-    print(f"condor_docker_net {options.verb}: {table.text(message)}", file=sys.stderr)
+def complain(options: argparse.Namespace, *messages: str, kind: str = "") -> None:
+    for message in messages:
+        print(f"condor_docker_net {options.verb}: {kind}{table.text(message)}", file=sys.stderr)
 
 
 def time_option(text: str) -> dates.Span:
@@ -24,15 +30,14 @@ def time_option(text: str) -> dates.Span:
 
 
 def positive(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < (number := float(text)) <= _MAX_NUMBER:
             return number
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and up to {_MAX_NUMBER:,}")
 
 
 def add_period(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(usage_error=parser.error)
     parser.add_argument("-b", "--begin", type=time_option, metavar="TIME", help="runs that ended from TIME on")
     parser.add_argument(
         "-e", "--end", type=time_option, metavar="TIME", help="runs that ended up to TIME; a day or month is included"
@@ -41,18 +46,18 @@ def add_period(parser: argparse.ArgumentParser) -> None:
 
 
 def period(options: argparse.Namespace) -> tuple[float | None, float | None]:
-    """Raises a ValueError for options that contradict each other."""
+    """Return the begin and end that -b, -e and -d select, or exit if they contradict each other."""
     begin = options.begin and options.begin.begin
     end = options.end and (options.end.end if options.end.is_days else options.end.begin)
     if options.days:
         if options.begin and options.end:
-            raise ValueError("give at most two of -b, -e and -d")
+            options.usage_error("give at most two of -b, -e and -d")
         if options.begin:
             end = begin + options.days * _DAY
         else:
             begin = (end or time.time()) - options.days * _DAY
     if begin is not None and end is not None and begin >= end:
-        raise ValueError("the period is empty: -b must be earlier than -e")
+        options.usage_error("the period is empty: -b must be earlier than -e")
     return begin, end
 
 
@@ -64,7 +69,7 @@ def port_option(text: str) -> int:
 
 
 def address_option(text: str) -> tuple[IPv4Address | IPv6Address, int | None]:
-    """Not a name: what that stood for at the time, nobody can tell now."""
+    """Parse ADDRESS or ADDRESS:PORT. A host name is refused, because it may have meant another address then."""
     match = re.fullmatch(r"\[(.*)\](?::(.*))?|([^:]*):([^:]*)", text.strip())
     host, port = (match[1] or match[3], match[2] or match[4]) if match else (text.strip(), None)
     try:

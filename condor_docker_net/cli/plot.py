@@ -1,4 +1,4 @@
-"""A run's network, disk and memory over time, as a picture."""
+"""Plots a run's network, disk and memory use over time."""
 
 import io
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 
 from ..accounting import reports, series
 from ..accounting.reports import Run
-from ..errors import Error
+from ..errors import Error, explained
 from . import dates, table
 
 _FORMATS = ("png", "svg", "pdf")
@@ -24,7 +24,7 @@ _TIME_UNITS = (("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
 
 
 def draw(run: Run, nodes: Sequence[tuple[str, Sequence[series.Point]]], file: Path) -> None:
-    """A parallel job has a line for each node."""
+    """Write a run's plot to a PNG, SVG or PDF file. A parallel job gets a line for each node."""
     kind = file.suffix.lower().removeprefix(".")
     if kind not in _FORMATS:
         raise Error(f"cannot tell which format {file} should have; end its name in .png, .svg or .pdf")
@@ -34,16 +34,14 @@ def draw(run: Run, nodes: Sequence[tuple[str, Sequence[series.Point]]], file: Pa
     except ImportError:
         raise Error("--plot needs matplotlib; have the admin install condor_docker_net[plot]") from None
     picture = io.BytesIO()
-    # A job's name is text, also where it has a $ or a letter that the font lacks.
+    # Draw a job's name literally, even if it has a $ or a letter that the font lacks.
     with rc_context({"text.parse_math": False, "text.usetex": False, "font.size": 10}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure(figsize=(9, 6.5), layout="constrained")
         _fill(figure, run, [points for _, points in nodes])
         figure.savefig(picture, format=kind, dpi=100)
-    try:
+    with explained(f"cannot write {file}"):
         file.write_bytes(picture.getvalue())
-    except OSError as error:
-        raise Error(f"cannot write {file}: {error.strerror}") from None
 
 
 def _fill(figure: Any, run: Run, nodes: Sequence[Sequence[series.Point]]) -> None:
@@ -60,12 +58,8 @@ def _fill(figure: Any, run: Run, nodes: Sequence[Sequence[series.Point]]) -> Non
     for axes, (title, lines) in zip(counters, _PANELS.items(), strict=True):
         for label, counter, name, colour in lines:
             if name in run:
-                steps(
-                    axes,
-                    [series.rates(points, counter) for points in nodes],
-                    f"{label}: {table.size(run[name])}",
-                    colour,
-                )
+                rates = [series.rates(points, counter) for points in nodes]
+                steps(axes, rates, f"{label}: {table.size(run[name])}", colour)
         _finish(axes, title, "B/s")
     if "MemoryPeakAnonBytes" in run:
         levels = [[point[series.MEMORY] for point in points[1:]] for points in nodes]

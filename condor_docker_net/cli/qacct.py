@@ -1,4 +1,4 @@
-"""`condor_qacct`: finished runs, with the options of Grid Engine's qacct."""
+"""Runs `condor_qacct`, which reports finished runs with the options of Grid Engine's qacct."""
 
 import argparse
 import io
@@ -8,11 +8,11 @@ import sys
 import time
 from pathlib import Path
 
-from .. import __version__
+from .. import __version__, paths
 from ..accounting import queries, reports, sources
 from ..accounting.queries import Query, Selection
-from ..condor import lookup, places
 from ..errors import Error
+from ..settings import config
 from . import dates, runs, table
 from .options import add_period, period, positive
 
@@ -55,10 +55,7 @@ def _typed(text: str) -> str:
 def main() -> int:
     top = parser()
     options = top.parse_args()
-    try:
-        begin, end = period(options)
-    except ValueError as error:
-        top.error(str(error))
+    begin, end = period(options)
     if options.job is None and (options.plot or options.run is not None):
         top.error("--plot and --run need -j")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -88,11 +85,11 @@ def warn(message: str) -> None:
 
 
 def default_source() -> Path:
-    """The access point's ledger; on other hosts the best that the caller can read."""
-    if os.path.exists(ledger := lookup.path("DOCKER_NET_AP_LEDGER", places.AP_LEDGER)):
+    """Return the access point's ledger, or else the node's ledger or the shared folder if the caller can read it."""
+    if os.path.exists(ledger := config.look_up_path("DOCKER_NET_AP_LEDGER", paths.AP_LEDGER)):
         return ledger
-    for knob, default in (("DOCKER_NET_LEDGER", places.NODE_LEDGER), ("DOCKER_NET_EXPORT_DIR", places.LOCAL_EXPORTS)):
-        if os.access(path := lookup.path(knob, default), os.R_OK):
+    for knob, default in (("DOCKER_NET_LEDGER", paths.NODE_LEDGER), ("DOCKER_NET_EXPORT_DIR", paths.LOCAL_EXPORTS)):
+        if os.access(path := config.look_up_path(knob, default), os.R_OK):
             return path
     raise Error(f"there is no ledger at {ledger}; name one with -f, or have condor_docker_net setup run on this host")
 

@@ -1,4 +1,4 @@
-"""Runs and their sums as condor_qacct prints them: for people, as JSON, and as CSV."""
+"""Formats runs and their sums for condor_qacct: as text, JSON and CSV."""
 
 import csv
 import json
@@ -11,7 +11,7 @@ from typing import Any
 from ..accounting import reports
 from ..accounting.reports import END, START, Run
 from . import dates
-from .table import aligned, duration, rate, size, text
+from .table import TOTALS, aligned, duration, rate, size, text
 
 _RULE = "=" * 62
 _UNIVERSES = {5: "vanilla", 10: "java", 11: "parallel", 13: "vm"}
@@ -22,21 +22,13 @@ _SOURCES = {
 }
 _NOT_FINAL = "the totals end at the last sample that reached the job ad; only the node's ledger has the rest"
 _HEADINGS = {"Owner": "OWNER", "AcctGroup": "GROUP", "Machine": "HOST"}
-_SIZES = {
-    "NET IN": "NetworkIn",
-    "NET OUT": "NetworkOut",
-    "READ": "BlkioReadBytes",
-    "WRITTEN": "BlkioWriteBytes",
-    "STAGED IN": "StagedInBytes",
-    "STAGED OUT": "StagedOutBytes",
-    "PEAK MEM": "MemoryPeakBytes",
-}
-# Also after a semicolon, at which spreadsheets in many countries begin a new cell.
+_SIZES = TOTALS | {"STAGED IN": "StagedInBytes", "STAGED OUT": "StagedOutBytes", "PEAK MEM": "MemoryPeakBytes"}
+# Matches where a formula would begin: at the start, or after a semicolon, which separates cells in many locales.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+@\-\uff1d\uff0b\uff20\uff0d])")
 
 
 def _exact(count: object) -> str:
-    """The number first, as scripts expect of qacct, and then for the eye."""
+    """Format a byte count as the exact number, which scripts expect of qacct, followed by a readable size."""
     if not isinstance(count, int | float):
         return "-" if count is None else str(count)
     return f"{count:.0f} ({size(count)})" if count >= 1000 else f"{count:.0f}"
@@ -130,7 +122,7 @@ def table(sums: Sequence[Mapping[str, Any]], by: Sequence[str]) -> str:
 
 
 def print_json(rows: Iterable[Mapping[str, Any]]) -> None:
-    """An object a line, so that a million runs need no more memory than one."""
+    """Print a JSON list, one object a line, so that a million runs need no more memory than one."""
     separator = "\n"
     sys.stdout.write("[")
     for row in rows:
@@ -140,7 +132,7 @@ def print_json(rows: Iterable[Mapping[str, Any]]) -> None:
 
 
 def cell(value: object) -> object:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """Return a value for CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
     return _FORMULA.sub(r"\1'", text(value)) if isinstance(value, str) and value else value
 
 

@@ -1,16 +1,11 @@
-"""Tables for people."""
+"""Formats sizes, durations and tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 _TEXTS = {"OWNER": "Owner", "SLOT": "Slot", "MODE": "NetworkMode", "ADDRESS": "NetworkAddress"}
-_SIZES = {
-    "NET IN": "NetworkIn",
-    "NET OUT": "NetworkOut",
-    "READ": "BlkioReadBytes",
-    "WRITTEN": "BlkioWriteBytes",
-    "PEAK MEM": "MemoryPeakBytes",
-}
+TOTALS = {"NET IN": "NetworkIn", "NET OUT": "NetworkOut", "READ": "BlkioReadBytes", "WRITTEN": "BlkioWriteBytes"}
+_SIZES = TOTALS | {"PEAK MEM": "MemoryPeakBytes"}
 
 
 def size(count: float | None) -> str:
@@ -25,7 +20,7 @@ def size(count: float | None) -> str:
 
 
 def text(value: str | None) -> str:
-    """Ads are their owners' text, and must not drive the admin's terminal."""
+    """Replace control characters with ?, so that text from a job ad cannot drive the admin's terminal."""
     return "".join(letter if letter.isprintable() else "?" for letter in value or "-")
 
 
@@ -34,7 +29,7 @@ def rate(bytes_a_second: float | None) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    """As condor_q writes it."""
+    """Format seconds as DAYS+HH:MM:SS, as condor_q does."""
     if seconds is None:
         return "-"
     minutes, second = divmod(round(seconds), 60)
@@ -42,7 +37,7 @@ def duration(seconds: float | None) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], left: int) -> str:
-    """The first `left` columns are text, and the others figures."""
+    """Lay rows out as a table, with the first `left` columns aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = "<" * left + ">" * (len(widths) - left)
     return "\n".join("  ".join(map("{:{}{}}".format, row, aligns, widths)).rstrip() for row in rows)

@@ -1,4 +1,4 @@
-"""`condor_docker_net top`: the screen and its keys."""
+"""Draws the screen of `condor_docker_net top`, and reads its keys."""
 
 import argparse
 import contextlib
@@ -24,23 +24,24 @@ from .accounts import TOP_ORDERS
 from .watch import Row
 
 _BARS, _ASCII_BARS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
-_QUIET = 100_000  # bytes a second; so that a trickle does not look like a flood
+_QUIET = 100_000  # bytes a second; the smallest full scale of a graph, so that a trickle looks small
 _MIN_GRAPH = 8
 _TEXTS = ("JOB", "OWNER", "HOST", "SLOT")
-# The columns that give way on a narrow screen, first to last.
+# The columns that are dropped on a narrow screen, first to last.
 _DISPENSABLE = ("WRITE/s", "READ/s", "PEAK MEM", "NET OUT", "NET IN", "SLOT", "HOST")
-_SORTED_BY = {
-    "rate": ("IN/s", "OUT/s"),
-    "in": ("IN/s",),
-    "out": ("OUT/s",),
-    "total": ("NET IN", "NET OUT"),
-    "disk": ("READ/s", "WRITE/s"),
-    "memory": ("PEAK MEM",),
+_FIGURES = {
+    "IN/s": "NetworkInRate",
+    "OUT/s": "NetworkOutRate",
+    "NET IN": "NetworkIn",
+    "NET OUT": "NetworkOut",
+    "READ/s": "BlkioReadRate",
+    "WRITE/s": "BlkioWriteRate",
+    "PEAK MEM": "MemoryPeakBytes",
 }
 
 
 def graph(row: Row, way: str, width: int, bars: str) -> str:
-    """Both ways have the scale of the job's highest rate in view, so acknowledgements look as small as they are."""
+    """Draw one direction's recent rates as bars. Both directions share a scale, so that acknowledgements look small."""
     shown = {name: list(history)[-width:] for name, history in row.history.items()}
     peak = max(_QUIET, *(value or 0 for values in shown.values() for value in values))
     steps = (" " if value is None else bars[round(value / peak * (len(bars) - 1))] for value in shown[way])
@@ -53,18 +54,12 @@ def _cells(row: Row, pool: bool) -> dict[str, str]:
         "JOB": table.text(row.job)[:14],
         "OWNER": table.text(row.ad.get("Owner"))[:12],
         **({"HOST": table.text(host.partition(".")[0])[:16]} if pool else {"SLOT": table.text(slot)[:12]}),
-        "IN/s": table.size(row.figure("NetworkInRate")),
-        "OUT/s": table.size(row.figure("NetworkOutRate")),
-        "NET IN": table.size(row.figure("NetworkIn")),
-        "NET OUT": table.size(row.figure("NetworkOut")),
-        "READ/s": table.size(row.figure("BlkioReadRate")),
-        "WRITE/s": table.size(row.figure("BlkioWriteRate")),
-        "PEAK MEM": table.size(row.figure("MemoryPeakBytes")),
+        **{heading: table.size(row.figure(name)) for heading, name in _FIGURES.items()},
     }
 
 
 def screen(watcher: watch.Watcher, order: str, width: int, height: int | None, bars: str = _BARS) -> Group:
-    """With a height it is the live view, which has graphs and keys."""
+    """Render the title, the notes and the jobs. With a `height` it is the live view, which adds graphs and key help."""
     rows, pool = watcher.rows(order), watcher.pool is not None
     rates = [table.rate(sum(row.figure(f"Network{way}Rate") or 0 for row in rows)) for way in ("In", "Out")]
     place = (watcher.pool or "all nodes") if pool else socket.gethostname()
@@ -92,23 +87,23 @@ def screen(watcher: watch.Watcher, order: str, width: int, height: int | None, b
 
 def _table(rows: Sequence[Row], pool: bool, order: str, width: int | None, bars: str) -> Table:
     cells = [_cells(row, pool) for row in rows]
-    # Figures get the room of their widest form, so that the columns stand still.
+    # Size each column of figures for its widest possible value, so that the columns do not move.
     least = {name: len(name) if name in _TEXTS else len("999.9 MB") for name in cells[0]}
     widths = {name: max(size, *(len(cell[name]) for cell in cells)) for name, size in least.items()}
     graphs = 0
     if not width:
-        del widths["READ/s"], widths["WRITE/s"]  # they take two looks
+        del widths["READ/s"], widths["WRITE/s"]  # disk rates need two samples
     else:
         for name in (*_DISPENSABLE, None):
             graphs = min((width - sum(size + 2 for size in widths.values()) - 2) // 2, watch.HISTORY)
             if graphs >= _MIN_GRAPH or not name:
                 break
-            if name not in _SORTED_BY[order]:
+            if _FIGURES.get(name) not in watch.ORDERS[order]:
                 widths.pop(name, None)
     grid = Table(box=None, padding=(0, 1), pad_edge=False, header_style="bold")
     columns: list[list[Text]] = []
     for name, size in widths.items():
-        heading = Text(name, "underline" if width and name in _SORTED_BY[order] else "")
+        heading = Text(name, "underline" if width and _FIGURES.get(name) in watch.ORDERS[order] else "")
         grid.add_column(heading, justify="left" if name in _TEXTS else "right", width=size, no_wrap=True)
         columns.append([Text(cell[name]) for cell in cells])
         if name in ("IN/s", "OUT/s") and graphs > 0:
@@ -122,7 +117,7 @@ def _table(rows: Sequence[Row], pool: bool, order: str, width: int | None, bars:
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[list[int]]:
-    """The descriptors from which keys come, without their Enter."""
+    """Put the terminal into cbreak mode, and yield the descriptors to read keys from: none without a terminal."""
     if not sys.stdin.isatty():
         yield []
         return

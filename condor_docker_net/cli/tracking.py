@@ -1,22 +1,20 @@
-"""`track` and `orphan`. The flags follow TORQUE's pbs_track."""
+"""Declares and runs `condor_docker_net track` and `orphan`. The flags follow TORQUE's pbs_track."""
 
 import argparse
-import sys
-from collections.abc import Callable
+
+from .options import AddVerb, complain
 
 
-def add_verbs(verb: Callable[[str, str], argparse.ArgumentParser]) -> None:
-    track = verb("track", "charge a job with a command, a running process or a container, and end that with it")
-    orphan = verb("orphan", "let an adopted process or container go, so that it survives the job")
+def add_verbs(verb: AddVerb) -> None:
+    track = verb("track", _track, "charge a job with a command, a running process or a container, and end that with it")
+    orphan = verb("orphan", _orphan, "let an adopted process or container go, so that it survives the job")
     for parser in (track, orphan):
         parser.add_argument("-j", "--job", help="such as 12.0 (default: the job that the caller or process is in)")
         parser.add_argument("-a", "--pid", type=int, help="a running process, with its descendants")
         parser.add_argument("--container", metavar="NAME", help="a running container")
     track.add_argument("-b", "--background", action="store_true", help="return as soon as the command is adopted")
     track.add_argument("command", nargs="*", metavar="-- CMD", help="a command to run in the job's namespace")
-    track.set_defaults(run=_track, usage_error=track.error)
     orphan.add_argument("process", nargs="?", type=int, metavar="PID", help="the same as -a")
-    orphan.set_defaults(run=_orphan, usage_error=orphan.error)
 
 
 def _track(options: argparse.Namespace) -> int:
@@ -31,9 +29,9 @@ def _track(options: argparse.Namespace) -> int:
     elif options.command:
         tracking.execute(options.command, options.job)
     elif options.pid is None:
-        _tell(options, tracking.track_container(options.container, options.job).notes)
+        complain(options, *tracking.track_container(options.container, options.job).notes, kind="note: ")
     else:
-        _tell(options, tracking.track_process(options.pid, options.job).notes)
+        complain(options, *tracking.track_process(options.pid, options.job).notes, kind="note: ")
     return 0
 
 
@@ -43,12 +41,8 @@ def _orphan(options: argparse.Namespace) -> int:
     if [options.pid, options.process, options.container].count(None) != 2:
         options.usage_error("give one PID or --container NAME")
     if options.container is None:
-        _tell(options, tracking.orphan_process(options.pid or options.process or 0, options.job).notes)
+        outcome = tracking.orphan_process(options.pid or options.process or 0, options.job)
     else:
-        _tell(options, tracking.orphan_container(options.container, options.job).notes)
+        outcome = tracking.orphan_container(options.container, options.job)
+    complain(options, *outcome.notes, kind="note: ")
     return 0
-
-
-def _tell(options: argparse.Namespace, notes: tuple[str, ...]) -> None:
-    for note in notes:
-        print(f"condor_docker_net {options.verb}: note: {note}", file=sys.stderr)

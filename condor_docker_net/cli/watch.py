@@ -1,20 +1,20 @@
-"""What `top` shows: the running jobs of the node or the pool, and what they did lately."""
+"""Collects the data for `top`: the running jobs of the node or the pool, and their recent rates."""
 
 import json
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import status
 from ..errors import Error
-from ..system import run_program
+from ..kernel.system import run_program
+from ..wire import client
 
 HISTORY = 40
 _FIGURES = (
     *("NetworkIn", "NetworkOut", "NetworkInRate", "NetworkOutRate"),
     *("BlkioReadBytes", "BlkioWriteBytes", "MemoryPeakBytes", "DockerNetSampleTime"),
 )
-_ORDERS = {
+ORDERS = {
     "rate": ("NetworkInRate", "NetworkOutRate"),
     "in": ("NetworkInRate",),
     "out": ("NetworkOutRate",),
@@ -40,7 +40,7 @@ class Row:
         return value if isinstance(value, int | float) else None
 
     def update(self, ad: dict[str, Any]) -> None:
-        """The network's rates come with the ad. The disk's are ours, between two samples."""
+        """Take a new ad, add its network rates to the history, and compute disk rates from the previous ad."""
         old, self.ad = Row(self.ad), ad
         elapsed = (self.figure("DockerNetSampleTime") or 0) - (old.figure("DockerNetSampleTime") or float("inf"))
         for way in ("Read", "Write"):
@@ -61,7 +61,7 @@ class Watcher:
 
     def look(self) -> None:
         if self.pool is None:
-            report = status.fetch("run condor_docker_net doctor, or try --pool")
+            report = json.loads(client.command("status", remedy="run condor_docker_net doctor, or try --pool").text)
             ads = [{"DockerNetJob": f"{job['ClusterId']}.{job['ProcId']}"} | job for job in report["jobs"]]
             self.take(ads, [*report["problems"], *report["warnings"]])
         else:
@@ -76,13 +76,13 @@ class Watcher:
 
     def rows(self, order: str) -> list[Row]:
         def weights(row: Row) -> list[float]:
-            return [sum(row.figure(name) or 0 for name in _ORDERS[key]) for key in (order, "total")]
+            return [sum(row.figure(name) or 0 for name in ORDERS[key]) for key in (order, "total")]
 
         return sorted(self._rows.values(), key=weights, reverse=True)
 
 
 def _slot_ads(collector: str) -> list[dict[str, Any]]:
-    """condor_status knows the site's way to authenticate, and its collectors."""
+    """Fetch the ads of the slots that run a job, through condor_status, which knows how the site authenticates."""
     names = ",".join(("Name", "DockerNetJob", "RemoteOwner", "GlobalJobId", *_FIGURES))
     where = ["-pool", collector] if collector else []
     try:

@@ -1,4 +1,4 @@
-"""`condor_docker_net whois`."""
+"""Runs `condor_docker_net whois`."""
 
 import argparse
 import itertools
@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .. import paths
 from ..accounting import whois
-from ..condor import lookup, places
 from ..errors import Error
+from ..settings import config
 from . import dates, table
 from .options import complain
 
@@ -25,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
         options.usage_error("--port and --address name different ports")
     if os.geteuid() != 0:
         raise Error("only root may ask who made a connection")
-    ledger = lookup.path("DOCKER_NET_LEDGER", places.NODE_LEDGER)
+    ledger = config.look_up_path("DOCKER_NET_LEDGER", paths.NODE_LEDGER)
     begin, end = options.at.begin - options.slack, options.at.end + options.slack
     answer = whois.ask(ledger, begin, end, address, port or options.port)
     if options.json:
@@ -45,9 +46,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _connections(matches: list[dict[str, Any]]) -> str:
     def end(address: str | None, port: int | None) -> str:
-        return (
-            (f"[{address}]:{port}" if ":" in address else f"{address}:{port}") if address and port else address or "-"
-        )
+        host = f"[{address}]" if ":" in (address or "") else address
+        return f"{host}:{port}" if address and port else address or "-"
 
     def row(match: dict[str, Any]) -> Iterable[str]:
         yield f"{match['ClusterId']}.{match['ProcId']}"
@@ -58,7 +58,7 @@ def _connections(matches: list[dict[str, Any]]) -> str:
         yield end(match["Address"], match["Port"])
         yield end(match["RemoteAddress"], match["RemotePort"])
 
-    # Each job's first connection comes before any job's second, so that the cut below hides no job behind another.
+    # Rank each job's first connection before any job's second, so that every job stays in the shortened list.
     seen: dict[str, Iterator[int]] = defaultdict(itertools.count)
     ranks = [next(seen[match["GlobalJobId"]]) for match in matches]
     shown = sorted(sorted(range(len(matches)), key=ranks.__getitem__)[: max(_MAX_SHOWN, len(seen))])

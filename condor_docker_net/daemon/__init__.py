@@ -1,1 +1,1 @@
-"""The root daemon: its socket, who may ask what, a run's life, sampling and recovery."""
+"""The root daemon: its sockets, who may ask what, its upkeep, and the wiring of core, parts and scheduler."""

@@ -1,39 +1,44 @@
-"""Starting and stopping the daemon."""
+"""Starts and stops the daemon, and wires the core, the parts and the scheduler together."""
 
 import asyncio
 import contextlib
 import fcntl
-import logging
-import logging.handlers
 import os
 import resource
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from .. import __version__, paths
 from ..cgroups import layout
+from ..core import Core, Node, health
+from ..core.parts import PARTS
+from ..docker import driver
 from ..errors import Error
-from ..network import docker_driver, namespaces
-from . import health, housekeeping, requests
-from .adopted import guests
-from .connecting import endpoints
-from .counting import recording
-from .node import Node
+from ..logs import log, start_logging
+from ..network import namespaces
+from ..schedulers.htcondor.scheduler import HTCondor
+from ..schedulers.htcondor.starter import Starter
+from . import docker_clients, docker_endpoints, upkeep, verbs
 from .server import Server
 
-log = logging.getLogger(__name__)
-
 SD_LISTEN_FDS_START = 3
-_LOG_BYTES = 10 << 20
+# Threads are made as they are needed. Work must never queue for one: the busy ones may be waiting for dockerd, and
+# dockerd for that very work.
+_MAX_THREADS = 1 << 16
 
 
 def run(log_file: Path | None) -> None:
     if os.geteuid() != 0:
         raise Error("the daemon must run as root")
     os.umask(0o022)
-    _start_logging(log_file)
-    for directory, mode in ((paths.HOSTS, 0o755), (paths.JOURNAL, 0o700)):
+    os.setgroups([])  # a thread that acts for a user must have none of root's
+    if log_file:
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+    start_logging(log_file, megabytes=10)
+    for directory, mode in ((paths.HOSTS, 0o755), (paths.STAGE, 0o755), (paths.JOURNAL, 0o700)):
         directory.mkdir(mode, parents=True, exist_ok=True)
     try:
         # The descriptor stays open, and the lock held, until we exit.
@@ -45,48 +50,36 @@ def run(log_file: Path | None) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     log.info("condor_docker_net %s starts", __version__)
     inherited = _inherited_sockets()
-    hooks = inherited.get(paths.SOCKET) or _listen(paths.SOCKET, 0o666)
-    driver = inherited.get(paths.DRIVER_SOCKET) or _listen(paths.DRIVER_SOCKET, 0o600)
-    proxy = inherited.get(paths.PROXY_SOCKET) or _listen(paths.PROXY_SOCKET, 0o666)
+    modes = {paths.SOCKET: 0o666, paths.DRIVER_SOCKET: 0o600, paths.PROXY_SOCKET: 0o666}
     with contextlib.suppress(FileExistsError):
         paths.PROXY_LINK.symlink_to(paths.PROXY_SOCKET)
-    asyncio.run(_serve(hooks, driver, proxy))
+    asyncio.run(_serve(*(inherited.get(path) or _listen(path, mode) for path, mode in modes.items())))
 
 
-async def _serve(hooks: socket.socket, driver: socket.socket, proxy: socket.socket) -> None:
-    node = Node(layout.detect())
-    loop = asyncio.get_running_loop()
+async def _serve(requests: socket.socket, docker: socket.socket, proxy: socket.socket) -> None:
+    node, loop = Node(layout.detect(), paths.JOURNAL), asyncio.get_running_loop()
+    core = Core(node, HTCondor(node), (*PARTS, Starter))
+    loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
+    loop.set_exception_handler(lambda _, it: node.tasks.report("a callback", it.get("exception") or Error(it)))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         loop.add_signal_handler(number, _stop)
-    loop.add_signal_handler(signal.SIGHUP, lambda: node.spawn(health.reload(node)))
-    housekeeping.recover(node)
-    await health.reload(node)
-    docker_driver.serve(driver, endpoints.Endpoints(node))
-    node.spawn(guests.serve(node, proxy))
-    node.spawn(housekeeping.keep_house(node))
-    recording.start(node)
-    await Server(node, requests.handle).serve(hooks)
+    loop.add_signal_handler(signal.SIGHUP, lambda: node.tasks.spawn("reading the configuration", health.reload(core)))
+    core.recover()  # first, because the firewall must keep the ports that runs have published
+    await health.reload(core)
+    driver.serve(docker, partial(docker_endpoints.answer, core))
+    node.tasks.keep("serving Docker's clients", partial(docker_clients.serve_proxies, core, proxy))
+    upkeep.start(core)
+    await Server(core, partial(verbs.handle, core)).serve(requests)
 
 
 def _stop() -> None:
-    """Stopping is crashing: the journal is always current, and jobs keep their links."""
+    """Exit at once. There is nothing to shut down: the journal is current, and jobs keep their links."""
     log.info("stopping")
-    logging.shutdown()
     os._exit(0)
 
 
-def _start_logging(file: Path | None) -> None:
-    handler: logging.Handler = logging.StreamHandler()
-    if file:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        handler = logging.handlers.RotatingFileHandler(file, maxBytes=_LOG_BYTES, backupCount=1, errors="replace")
-    pattern = "%(asctime)s %(levelname)s %(message)s" if file else "%(levelname)s %(message)s"
-    logging.basicConfig(level=logging.WARNING, format=pattern, handlers=[handler])
-    logging.getLogger("condor_docker_net").setLevel(logging.INFO)
-
-
 def _inherited_sockets() -> dict[Path, socket.socket]:
-    """systemd's socket activation."""
+    """Return the sockets that systemd has opened for us, by path."""
     if os.environ.pop("LISTEN_PID", None) != str(os.getpid()):
         return {}
     numbers = range(SD_LISTEN_FDS_START, SD_LISTEN_FDS_START + int(os.environ.pop("LISTEN_FDS")))

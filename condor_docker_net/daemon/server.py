@@ -2,21 +2,19 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-from ..hooks import protocol
-from . import processes
-from .node import Node
-from .processes import Peer
+from ..core import Core, Peer, Reply, refusal
+from ..kernel import processes
+from ..logs import log
+from ..network import namespaces
+from ..wire import protocol
 
-log = logging.getLogger(__name__)
-
-MAX_CONNECTIONS = 16  # at a time, for each starter and for each user
+MAX_CONNECTIONS = 16  # at a time, for each supervisor and for each user
 REQUESTS_PER_SECOND = 20
 BURST = 100
 MAX_OUTSIDER_BYTES = 4096  # only hooks have anything long to say
@@ -24,89 +22,61 @@ MAX_FIELDS = 100_000
 TRANSFER_SECONDS = 30
 
 
-@dataclass(frozen=True)
-class Reply:
-    word: bytes
-    arguments: Sequence[bytes] = ()
-    descriptors: Sequence[int] = ()  # closed once they are sent
-    after: Callable[[], None] | None = None  # called when the client hangs up
-
-
-def refusal(reason: str) -> Reply:
-    return Reply(protocol.REFUSED, [reason.encode(errors="replace")])
-
-
-@dataclass
-class Allowance:
-    """A token bucket, and the number of connections that are open."""
-
-    connections: int = 0
-    tokens: float = BURST
-    filled: float = field(default_factory=time.monotonic)
-
-    def refill(self) -> None:
-        now = time.monotonic()
-        self.tokens = min(BURST, self.tokens + (now - self.filled) * REQUESTS_PER_SECOND)
-        self.filled = now
-
-    def admit(self) -> str | None:
-        self.refill()
-        if self.connections >= MAX_CONNECTIONS:
-            return f"too many connections: the limit is {MAX_CONNECTIONS}"
-        if self.tokens < 1:
-            return f"too many requests: the limit is {REQUESTS_PER_SECOND} a second"
-        self.tokens -= 1
-        self.connections += 1
-        return None
+def identify(core: Core, connection: socket.socket) -> Peer:
+    """Return who has connected. Raises OSError if that process has gone."""
+    with processes.peer(connection) as (pid, uid):
+        parent = processes.parent_of(pid)
+        supervisor = parent if processes.is_daemon(parent, core.scheduler.supervisor) else None
+        return Peer(pid, uid, parent, parent and processes.parent_of(parent), supervisor, namespaces.is_ours(pid))
 
 
 class Server:
-    def __init__(self, node: Node, handle: Callable[[Node, Peer, bytes, list[bytes]], Awaitable[Reply]]) -> None:
-        self._node = node
-        self._handle = handle
-        self._allowances: dict[tuple[str, int], Allowance] = {}
-        self._swept = time.monotonic()
+    def __init__(self, core: Core, handle: Callable[..., Awaitable[Reply]]) -> None:
+        self._core, self._handle = core, handle
+        self._open: Counter[str] = Counter()  # connections, by caller
+        self._paid_until: dict[str, float] = {}  # when each caller's requests so far will have been within the rate
 
     async def serve(self, listener: socket.socket) -> None:
         async for connection in accepted(listener):
-            self._node.spawn(self._converse(connection))
+            self._core.node.tasks.spawn("answering a request", self._converse(connection))
 
-    def _allowance(self, peer: Peer) -> Allowance:
-        """A hook draws on its starter's, so that neither its owner nor the owner's jobs can use it up."""
-        if time.monotonic() - self._swept > BURST / REQUESTS_PER_SECOND:
-            self._swept = time.monotonic()
-            for allowance in self._allowances.values():
-                allowance.refill()
-            self._allowances = {k: a for k, a in self._allowances.items() if a.connections or a.tokens < BURST}
-        key = ("user", peer.uid)
-        if peer.starter and peer.on_host_network:
-            key = ("starter", peer.starter)
-        elif (run := self._node.by_starter.get(peer.grandparent)) and not run.namespace_ready:
-            key = ("starter", run.starter)  # the wrapper's child, which offers the namespace
-        return self._allowances.setdefault(key, Allowance())
+    def _caller(self, peer: Peer) -> str:
+        """Return whose limits a request counts against. A hook has its supervisor's, which no user can use up."""
+        if peer.supervisor and peer.on_host_network:
+            return f"supervisor {peer.supervisor}"
+        if (run := self._core.by_supervisor.get(peer.grandparent)) and not run.state.was_let_in:
+            return f"supervisor {peer.grandparent}"  # the wrapper's child, which offers the namespace
+        return f"user {peer.uid}"
+
+    def _charge(self, caller: str) -> str | None:
+        """Count a request, or return the limit that it exceeds."""
+        now = time.monotonic()
+        self._paid_until = {each: until for each, until in self._paid_until.items() if until > now}
+        if self._open[caller] >= MAX_CONNECTIONS:
+            return f"too many connections: the limit is {MAX_CONNECTIONS}"
+        if (until := self._paid_until.get(caller, now) + 1 / REQUESTS_PER_SECOND) > now + BURST / REQUESTS_PER_SECOND:
+            return f"too many requests: the limit is {REQUESTS_PER_SECOND} a second"
+        self._paid_until[caller] = until
+        return None
 
     async def _converse(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):  # the client has gone, or is too slow
-            peer = processes.identify(connection)
-            allowance = self._allowance(peer)
-            if excess := allowance.admit():
-                await _send(connection, refusal(excess))
-                return
+            caller = self._caller(peer := identify(self._core, connection))
+            if excess := self._charge(caller):
+                return await _send(connection, refusal(excess))
+            self._open[caller] += 1
             try:
-                try:
-                    verb, *arguments = await _receive(connection, peer)
-                except ValueError as error:
-                    reply = refusal(f"bad request: {error}")
-                else:
-                    reply = await self._handle(self._node, peer, verb, arguments)
+                reply = await self._handle(peer, *await _receive(connection, peer))
                 with contextlib.suppress(OSError):  # a quick client hangs up while we are still sending
                     await _send(connection, reply)
                     if reply.after:
                         await _read(connection, 1)
                 if reply.after:
                     reply.after()
+            except ValueError as error:
+                await _send(connection, refusal(f"bad request: {error}"))
             finally:
-                allowance.connections -= 1
+                self._open -= Counter([caller])
 
 
 async def accepted(listener: socket.socket) -> AsyncIterator[socket.socket]:
@@ -123,7 +93,7 @@ async def accepted(listener: socket.socket) -> AsyncIterator[socket.socket]:
 
 
 def parse_request(body: bytes) -> list[bytes]:
-    """The verb and its arguments."""
+    """Return a request's verb and arguments, or raise a ValueError that says what is wrong with it."""
     if body.count(b"\0") > MAX_FIELDS:
         raise ValueError(f"it has more than {MAX_FIELDS} fields")
     version, *fields = protocol.decode(body)
@@ -136,7 +106,7 @@ def parse_request(body: bytes) -> list[bytes]:
 
 async def _receive(connection: socket.socket, peer: Peer) -> list[bytes]:
     length = protocol.body_length(await _read(connection, protocol.HEADER_BYTES))
-    limit = protocol.MAX_REQUEST_BYTES if peer.starter else MAX_OUTSIDER_BYTES
+    limit = protocol.MAX_REQUEST_BYTES if peer.supervisor else MAX_OUTSIDER_BYTES
     if length > limit:
         raise ValueError(f"it has {length} bytes, and the limit is {limit}")
     return parse_request(await _read(connection, length))

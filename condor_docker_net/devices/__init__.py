@@ -22,14 +22,14 @@ class Runtime(StrEnum):
 
 @dataclass(frozen=True)
 class Device:
-    id: str  # a letter, then letters, digits and _ . - :
+    id: str  # a letter, followed by letters, digits and _ . - :
     healthy: bool = True
-    reason: str = ""  # why it is not
+    reason: str = ""  # why it is not healthy
 
 
 @dataclass(frozen=True)
 class Launch:
-    """The run that devices are for. All but `id`, `uid` and `runtime` is its owner's text."""
+    """The run that devices are allocated to. Trust only `id`, `uid` and `runtime`; the job's owner wrote the rest."""
 
     id: str
     uid: int
@@ -40,7 +40,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class DeviceNode:
-    """The job gets a node of its own for this device, so the node's can be root's alone."""
+    """A device file for the job. The job gets its own copy, so the original can stay accessible to root alone."""
 
     path: str
     target: str | None = None  # where the job sees it, if elsewhere
@@ -55,7 +55,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class Volume:
-    """Made at the launch and removed at the release. Without a driver, an empty directory of the job's user."""
+    """Storage that is made at launch and removed at release. Without a driver, an empty directory of the job's user."""
 
     target: str
     driver: str | None = None  # one of Docker's, and so only for Docker jobs
@@ -64,7 +64,7 @@ class Volume:
 
 @dataclass(frozen=True)
 class Interface:
-    """Moved into the job's namespace with its addresses, counted in the job's totals, and handed back."""
+    """A network interface that is lent to the job with its addresses. Its traffic counts in the job's totals."""
 
     name: str
 
@@ -80,17 +80,17 @@ class Allocation:
 
 class DevicePlugin(ABC):
     def __init__(self, resource: str, arguments: Sequence[str]) -> None:
-        """From the knob DOCKER_NET_DEVICE_<RESOURCE> = PLUGIN ARGUMENT..."""
+        """Take the resource and the arguments from the knob DOCKER_NET_DEVICE_<RESOURCE> = PLUGIN ARGUMENT..."""
         self.resource = resource
         self.arguments = arguments
 
     @abstractmethod
     def list_devices(self) -> Sequence[Device]:
-        """All of them, also those in use. One that was listed before and is missing now goes offline."""
+        """Return all devices, including those in use. A device that drops out of the list goes offline."""
 
     @abstractmethod
     def allocate(self, devices: Sequence[str], launch: Launch) -> Allocation:
-        """Called once for a run, just before the job starts, with the ids that HTCondor assigned."""
+        """Return what the job gets for the ids that HTCondor assigned. Called once a run, just before it starts."""
 
     def release(self, devices: Sequence[str], launch: Launch) -> None:  # noqa: B027 - most have nothing to undo
-        """Called once after each `allocate`, also one that failed. Only a crash in mid-call repeats it."""
+        """Undo `allocate`, even one that failed. Called once, or again if a crash interrupted the call."""

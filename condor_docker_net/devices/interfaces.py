@@ -1,4 +1,4 @@
-"""The plugin `interfaces`: spare network interfaces by pattern, such as the SR-IOV functions `ens1f0v*`."""
+"""The plugin `interfaces` offers spare network interfaces by pattern, such as the SR-IOV functions `ens1f0v*`."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -27,7 +27,7 @@ class Interfaces(DevicePlugin):
 
 
 def _in_use(name: str) -> str:
-    """A pattern that is too wide must not take the node off its network."""
+    """Return why the node needs an interface, or "". A pattern that is too wide must not take the node offline."""
     if (_NET / name / "master").exists() or any((_NET / name).glob("upper_*")):
         return "it is part of a bridge, a bond or a VLAN"
     for table, column, flags in (("route", 0, 3), ("ipv6_route", -1, -2)):

@@ -1,4 +1,4 @@
-"""The plugin `nodes`: device nodes by pattern, as in `nodes /dev/dri/renderD*` or `nodes /dev/fuse shared=8`."""
+"""The plugin `nodes` offers device files by pattern, as in `nodes /dev/dri/renderD*` or `nodes /dev/fuse shared=8`."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from . import Allocation, Device, DeviceNode, DevicePlugin, Launch
 
 class Nodes(DevicePlugin):
     def _paths(self) -> dict[str, str]:
-        """By id. A node that N jobs may share is N devices."""
+        """Map each device id to its path. A device file that N jobs may share gets N ids."""
         shares, paths = 1, set[str]()
         for word in self.arguments:
             if count := re.fullmatch(r"shared=([1-9][0-9]{0,2})", word, re.IGNORECASE):

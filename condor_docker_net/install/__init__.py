@@ -1,1 +1,1 @@
-"""Setting a node up, and finding out what is wrong with it."""
+"""Installs, checks and removes the plugin on a host: `setup`, `doctor` and `setup --remove`."""

@@ -6,41 +6,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from .. import paths
+from ..access_point import service, spool
 from ..accounting.accounts import Accounts
-from ..condor import places
-from ..condor.config import Config
 from ..errors import Error
-from ..ingest import service, spool
+from ..settings.config import Config
+from .dropins import INGEST_DAEMON
 
-MASTER_DAEMON = "CONDOR_QACCT_INGEST"
 _LATE_SECONDS = 120
 
 
-def dropin_section(program: str) -> str:
-    return f"""\
-# Each run's ad, for the ledger that condor_qacct reads. A folder that the site chose is read, but not emptied.
-if ! defined JOB_EPOCH_HISTORY_DIR
-  JOB_EPOCH_HISTORY_DIR = $(SPOOL)/{places.EPOCHS}
-endif
-VALID_SPOOL_FILES = $(VALID_SPOOL_FILES) {places.EPOCHS}
-
-# Not a cron job of the schedd, which would learn of it only at a restart.
-DAEMON_LIST = $(DAEMON_LIST) {MASTER_DAEMON}
-{MASTER_DAEMON} = {program}
-{MASTER_DAEMON}_ARGS = ingest --follow
-MASTER_{MASTER_DAEMON}_BACKOFF_CONSTANT = 1
-MASTER_{MASTER_DAEMON}_BACKOFF_CEILING = 2
-"""
-
-
 def make_folders(config: Config) -> Iterator[str]:
-    """They belong to HTCondor's user, as SPOOL does. A folder that is there already is the admin's."""
+    """Create the missing ledger and epoch folders for the owner of SPOOL. Existing folders are left as they are."""
     this = service.plan(config)
     if not this.spool.is_dir():
         raise Error(f"SPOOL = {this.spool} is not a folder; make it, for HTCondor's user, and run setup again")
     owner = this.spool.stat()
-    local = [this.shared] if this.shared == places.LOCAL_EXPORTS else []
-    for folder in (this.spool / places.EPOCHS, this.ledger.parent, *local):
+    local = [this.shared] if this.shared == paths.LOCAL_EXPORTS else []
+    for folder in (this.spool / paths.EPOCHS, this.ledger.parent, *local):
         if not folder.exists():
             folder.mkdir(mode=0o755, parents=True)
             os.chown(folder, owner.st_uid, owner.st_gid)
@@ -55,22 +38,20 @@ def make_folders(config: Config) -> Iterator[str]:
 def problems(config: Config) -> Iterator[str]:
     this = service.plan(config)
     log = Path(config.effective.get("LOG", ""), service.LOG_NAME)
-    if MASTER_DAEMON not in config.effective.get("DAEMON_LIST", ""):
+    if INGEST_DAEMON not in config.effective.get("DAEMON_LIST", ""):
         yield "DAEMON_LIST is set after our drop-in and undoes it; set it in an earlier file"
     if not this.epochs or not this.epochs.is_dir():
         yield "JOB_EPOCH_HISTORY_DIR is not a folder, so no run reaches the ledger; run condor_docker_net setup"
-    elif this.owns_epochs and (late := _late_files(this.epochs)):
+    elif this.owns_epochs and (late := sum(map(_is_late, this.epochs.glob("*job.runs.*")))):
         yield f"{late} files wait in {this.epochs}; start HTCondor, or see {log} and the MasterLog"
     with suppress(FileNotFoundError):
         yield from service.problems_file(config).read_text().splitlines()
 
 
-def _late_files(folder: Path) -> int:
-    late = 0
-    for path in folder.glob("*job.runs.*"):
-        with suppress(FileNotFoundError):
-            late += time.time() - path.stat().st_mtime > _LATE_SECONDS
-    return late
+def _is_late(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return time.time() - path.stat().st_mtime > _LATE_SECONDS
+    return False
 
 
 def warnings(config: Config) -> Iterator[str]:

@@ -1,22 +1,32 @@
 """`condor_docker_net doctor`: each check says what is wrong, and how to mend it."""
 
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import __version__, admin_hooks, status
+from .. import __version__, admin_hooks
 from ..cgroups import layout
-from ..condor import conflicts, knobs
+from ..core import find_way_in
+from ..docker import engine
 from ..errors import Error
-from ..network import bridges, docker_engine, firewall, links, probe, uplink
-from ..system import PATH
-from . import accounts, dropins, files, host, probing, setup
+from ..kernel.system import PATH
+from ..network import bridges, firewall, links, probe, uplink
+from ..schedulers.htcondor import conflicts
+from ..settings import knobs
+from ..wire import client
+from . import accounts, dropins, files, host, network_probe, setup
 from .files import Host
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _EXIT_HOOK_BROKEN_SINCE = (25, 4)
+_COSTS = {
+    probe.PRIVILEGED: "",
+    probe.USER: "; jobs cannot use setuid programs, and see other users and groups as nobody",
+    probe.HOST: "; jobs share the node's network, and one whose policy needs an interface does not match",
+}
 
 Findings = Iterator[tuple[str, str]]
 
@@ -28,7 +38,7 @@ class Finding:
     text: str
 
 
-def examine(trial: probing.Trial | None = None) -> list[Finding]:
+def examine(with_probe: bool, target: tuple[str, int] | None) -> list[Finding]:
     try:
         this = host.inspect(need_htcondor=True)
     except Error as error:
@@ -43,20 +53,18 @@ def examine(trial: probing.Trial | None = None) -> list[Finding]:
             results = [(PROBLEM, str(error))]
         told = {finding.text for finding in found}
         found += [Finding(name, *result) for result in results or [(OK, all_well)] if result[1] not in told]
-    if trial and not is_ep:
+    if with_probe and not is_ep:
         found.append(Finding("probe", PROBLEM, "this host runs no jobs; probe an execute point"))
-    elif trial:
+    elif with_probe:
         levels = {True: OK, None: WARNING, False: PROBLEM}
-        found += [Finding("probe", levels[worked], text) for worked, text in probing.run(this.config, trial)]
+        found += [Finding("probe", levels[worked], text) for worked, text in network_probe.run(this.config, target)]
     return found
 
 
 def _files(this: Host) -> Findings:
     if (this.config_directory / dropins.REMOVAL_NAME).exists():
         yield PROBLEM, "a removal has begun, so no job starts here; finish it with setup --remove, or run setup"
-    roles = host.roles(this.config)
-    planned = files.access_point(this) if "ap" in roles else []
-    planned += files.execute_point(this) if "ep" in roles else []
+    planned = files.of_roles(this, host.roles(this.config))
     if stale := [str(file.path) for file in planned if not setup.is_current(file)]:
         others = f" and {len(stale) - 1} more files are" if stale[1:] else " is"
         yield PROBLEM, f"{stale[-1]}{others} missing or out of date; run condor_docker_net setup"
@@ -68,7 +76,7 @@ def _knobs(this: Host) -> Findings:
 
 
 def _site(this: Host) -> Findings:
-    yield from ((PROBLEM, text) for text in conflicts.find(this.config, knobs.read(this.config.site)[0]))
+    yield from ((PROBLEM, text) for text in conflicts.find(this.config, this.settings))
     if this.config.version >= _EXIT_HOOK_BROKEN_SINCE:
         for name in this.config.site_hooks("JOB_EXIT"):
             yield WARNING, f"{name}: since HTCondor 25.4 an exit hook can make jobs rerun forever; remove it"
@@ -88,44 +96,41 @@ def _cgroups(this: Host) -> Findings:
         yield (WARNING, "this kernel has no memory.peak, so MemoryPeakBytes stays undefined; it came in Linux 5.19")
 
 
+def _launcher(this: Host) -> Findings:
+    if loss := files.compiled_launcher()[1]:
+        yield WARNING, loss
+
+
 def _namespaces(this: Host) -> Findings:
-    enter = knobs.read(this.config.site)[0].enter
-    if failure := probe.exhausted_limit(enter) or probe.try_entering(enter):
-        yield PROBLEM, failure
-    elif enter == "user":
-        needs = "need setuid programs or must see other users' ids"
-        yield OK, f"DOCKER_NET_ENTER = user works here; choose privileged only if jobs {needs}"
-    else:
-        needed = probe.exhausted_limit("user") or probe.try_entering("user")
-        yield (OK, "DOCKER_NET_ENTER = privileged works here; " + ("user would not" if needed else "so would user"))
+    way, problem = find_way_in(this.config, this.settings)
+    if problem:
+        yield PROBLEM, problem
+        return
+    chosen = way.name in (probe.PRIVILEGED, this.settings.enter)
+    yield OK if chosen else WARNING, f"the way in is {way.name}: {way.reason}{_COSTS[way.name]}"
 
 
 def _network(this: Host) -> Findings:
-    settings = knobs.read(this.config.site)[0]
-    yield from ((PROBLEM, text) for text in uplink.survey().clashes(settings.subnet, settings.subnet6))
-    if not shutil.which("nft", path=PATH):
-        yield PROBLEM, "nft is not installed; install the nftables package"
-    elif os.geteuid() == 0:
+    yield from ((PROBLEM, text) for text in host.network_problems(this.settings))
+    if shutil.which("nft", path=PATH) and os.geteuid() == 0:
         remedy = " and ".join(f'`{end} "{links.PREFIX}*" accept`' for end in ("iifname", "oifname"))
         for chain in firewall.blocking_chains():
             yield PROBLEM, f"the nftables chain {chain} drops forwarded packets; add {remedy} to it"
 
 
 def _policy(this: Host) -> Findings:
-    settings = knobs.read(this.config.site)[0]
     if not shutil.which("tc", path=PATH):
         yield PROBLEM, "tc is not installed, so no job can be held to its bandwidth; install iproute2 or iproute-tc"
-    if settings.node_bandwidth is None and not uplink.survey().speed:
+    if this.settings.node_bandwidth is None and not uplink.survey().speed:
         assumed = f"{host.ASSUMED_MEGABITS} Mb/s"
         yield WARNING, f"the uplink does not tell its speed, so {assumed} is offered; set DOCKER_NET_NODE_BANDWIDTH"
-    if settings.bridge.constant:
-        bridges.inspect(settings.bridge.constant, settings.vlan.constant)
+    if this.settings.bridge.constant:
+        bridges.inspect(this.settings.bridge.constant, this.settings.vlan.constant)
 
 
 def _hooks(this: Host) -> Findings:
-    directory = knobs.read(this.config.site)[0].hook_dir
-    yield from ((PROBLEM, text) for text in admin_hooks.problems(directory))
-    for path in sorted(directory.glob("*.d/*")):
+    yield from ((PROBLEM, text) for text in admin_hooks.problems(this.settings.hook_dir))
+    for path in sorted(this.settings.hook_dir.glob("*.d/*")):
         if path.is_file() and not os.access(path, os.X_OK):
             yield WARNING, f"{path} is not executable, and so is not run; chmod +x it or move it away"
 
@@ -135,13 +140,14 @@ def _docker(this: Host) -> Findings:
         yield OK, "not installed; vanilla jobs do not need it"
         return
     try:
-        yield OK, f"dockerd answers, and uses the {docker_engine.cgroup_driver()} cgroup driver"
+        yield OK, f"dockerd answers, and uses the {engine.cgroup_driver()} cgroup driver"
     except Error as error:
         yield WARNING, f"{error}; start dockerd if this node is to run Docker jobs"
 
 
 def _daemon(this: Host) -> Findings:
-    report = status.fetch(f"systemctl start {files.SERVICE}" if this.has_systemd else "start HTCondor, which runs it")
+    remedy = f"systemctl start {files.SERVICE}" if this.has_systemd else "start HTCondor, which runs it"
+    report = json.loads(client.command("status", remedy=remedy).text)
     if report["version"] != __version__:
         yield (WARNING, f"the daemon is version {report['version']}, not {__version__}; run condor_docker_net setup")
     yield from ((PROBLEM, text) for text in report["problems"])
@@ -159,6 +165,7 @@ _CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
     ("knobs", _knobs, "all are valid"),
     ("site", _site, "the site's settings and ours agree"),
     ("cgroups", _cgroups, "cgroup v2, with all that we read"),
+    ("launcher", _launcher, "compiled, so nothing of a job's can keep it from starting"),
     ("namespaces", _namespaces, ""),
     ("network", _network, "the subnet is free, and nothing blocks forwarding"),
     ("policy", _policy, "bandwidth can be enforced, and any bridge is there"),

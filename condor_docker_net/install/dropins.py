@@ -3,18 +3,21 @@
 import textwrap
 from collections.abc import Iterable, Mapping
 
-from ..cgroups.naming import LEAF
-from ..condor import ads, attributes, knobs, postcmd, spelling
-from ..condor.config import SITE_HOOKS, Config
-from ..condor.conflicts import ACCEPTS_JOBS, CRON_JOB, SERVES
-from ..hooks.protocol import HOOK_KEYWORD, OPT_IN, SITE_VIEW
-from ..paths import LIBEXEC, LOG, OFFLINE
-from . import accounts
+from .. import attributes
+from ..cgroups.layout import LEAF
+from ..paths import EPOCHS, LIBEXEC, LOG, OFFLINE
+from ..schedulers.htcondor import postcmd, request
+from ..schedulers.htcondor.conflicts import CRON_JOB
+from ..schedulers.htcondor.hooks import site_hook
+from ..settings import ads, knobs, parsers
+from ..settings.config import Config
+from ..wire.protocol import GATE, HOOK_KEYWORD, OPT_IN, SITE_HOOKS, SITE_VIEW
 
 EP_NAME = "99-condor_docker_net-ep.conf"
 AP_NAME = "99-condor_docker_net-ap.conf"
 REMOVAL_NAME = "99-condor_docker_net-removal.conf"
 MASTER_DAEMON = "CONDOR_DOCKER_NET"
+INGEST_DAEMON = "CONDOR_QACCT_INGEST"
 REMOVING = "DockerNetRemoving"
 REMOVAL = f"""\
 # condor_docker_net is being removed, and no job starts here meanwhile.
@@ -22,11 +25,8 @@ REMOVAL = f"""\
 {REMOVING} = true
 STARTD_ATTRS = $(STARTD_ATTRS) {REMOVING}
 START = ($(START)) && false
+STARTD.WithinResourceLimits = false
 """
-
-
-def site_hook_name(kind: str) -> str:
-    return "site-" + kind.lower().replace("_", "-")
 
 
 def _dropin(purpose: str, sections: Iterable[str], tail: str = "") -> str:
@@ -44,11 +44,20 @@ def _chirp_prefixes() -> str:
     return f"CHIRP_DELAYED_UPDATE_PREFIX = $(CHIRP_DELAYED_UPDATE_PREFIX), \\\n  {lines}\n"
 
 
+def _under_master(name: str, program: str, arguments: str) -> str:
+    return f"""\
+DAEMON_LIST = $(DAEMON_LIST) {name}
+{name} = {program}
+{name}_ARGS = {arguments}
+MASTER_{name}_BACKOFF_CONSTANT = 1
+MASTER_{name}_BACKOFF_CEILING = 2
+"""
+
+
 def execute_point(config: Config, master_runs: str | None, resources: Mapping[str, str]) -> str:
     """`master_runs` is our program, if condor_master is to keep the daemon running."""
-    slots = 2 * (
-        len(attributes.ALL_NAMES) + ads.MAX_SERVICES + ads.MAX_STALE + ads.MAX_PRINTED + 2 * spelling.MAX_CLASSES
-    )
+    varying = request.MAX_SERVICES + request.MAX_STALE + ads.MAX_PRINTED + 2 * parsers.MAX_CLASSES
+    slots = 2 * (len(attributes.ALL_NAMES) + varying)
     sections = [
         f"""\
 # STARTER.X wins over X in any file, and our hooks go on to run whatever X names.
@@ -83,27 +92,18 @@ STARTD_CRON_{CRON_JOB}_MODE = WaitForExit
 STARTD_CRON_{CRON_JOB}_PERIOD = 2s
 STARTD_CRON_{CRON_JOB}_RECONFIG = true
 # In a trial, that goes only for the jobs that opt in.
-START = ($(START)) && ((MY.{ACCEPTS_JOBS} =?= true && MY.{SERVES} =!= false) || \\
-  (MY.DockerNetOptIn =?= true && (TARGET.{OPT_IN} ?: false) =?= false))
+START = ($(START)) && {GATE}
+# For slots with another START. Before HTCondor 25.10, the cron job adds this to their Requirements.
+DockerNetGate = {GATE}
+SLOT_REQUIREMENTS_CLAUSES = $(SLOT_REQUIREMENTS_CLAUSES) DockerNetGate
 """,
         _machine_resources(config, resources),
     ]
     if master_runs:
-        sections.append(f"""\
-# There is no systemd here, so condor_master keeps the daemon running.
-DAEMON_LIST = $(DAEMON_LIST) {MASTER_DAEMON}
-{MASTER_DAEMON} = {master_runs}
-{MASTER_DAEMON}_ARGS = daemon --log {LOG}
-MASTER_{MASTER_DAEMON}_BACKOFF_CONSTANT = 1
-MASTER_{MASTER_DAEMON}_BACKOFF_CEILING = 2
-""")
-    defaults = "".join(
-        "#\n"
-        + textwrap.fill(knob.help, 110, initial_indent="# ", subsequent_indent="# ")
-        + f"\n#{knob.name} = {knob.default}".rstrip()
-        + "\n"
-        for knob in knobs.KNOBS.values()
-    )
+        comment = "# There is no systemd here, so condor_master keeps the daemon running.\n"
+        sections.append(comment + _under_master(MASTER_DAEMON, master_runs, f"daemon --log {LOG}"))
+    wrap = textwrap.TextWrapper(110, initial_indent="# ", subsequent_indent="# ").fill
+    defaults = "".join(f"#\n{wrap(k.help)}\n#{k.name} = {k.default}".rstrip() + "\n" for k in knobs.KNOBS.values())
     return _dropin("the execute point's part.", sections, f"\n# The knobs, with their defaults.\n{defaults}")
 
 
@@ -120,7 +120,7 @@ def _machine_resources(config: Config, resources: Mapping[str, str]) -> str:
 
 def _site_hooks(config: Config) -> list[str]:
     kinds = [kind for kind in SITE_HOOKS if config.site_hooks(kind)]
-    lines = [f"{HOOK_KEYWORD}_HOOK_{kind} = {LIBEXEC}/{site_hook_name(kind)}\n" for kind in kinds]
+    lines = [f"{HOOK_KEYWORD}_HOOK_{kind} = {LIBEXEC}/{site_hook.role_of(kind)}\n" for kind in kinds]
     if timeouts := [f"$({name}_TIMEOUT:30)" for name in config.site_hooks("JOB_EXIT")]:
         lines.append(f"{HOOK_KEYWORD}_HOOK_JOB_EXIT_TIMEOUT = max({{{', '.join(timeouts)}}})\n")
     return ["# Our keyword replaces the site's, so these pass its other hooks on.\n" + "".join(lines)] * bool(lines)
@@ -136,7 +136,7 @@ JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNet
 JOB_TRANSFORM_DockerNet = SET {attributes.ACCESS_POINT_MARK} 1
 """,
         f"""\
-# Holds a job that has used its quota, or whose program the job wrapper could not execute.
+# Holds a job that has used its quota, or that one of the admin's hooks refuses.
 SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNet
 SYSTEM_PERIODIC_HOLD_DockerNet = isString({reason}) && DockerNetRunStart =?= JobCurrentStartDate && JobStatus == 2
 SYSTEM_PERIODIC_HOLD_DockerNet_REASON = {reason}
@@ -166,6 +166,22 @@ JOB_TRANSFORM_DockerNetRequests @=end
   SET {OPT_IN} true
 @end
 """,
-        accounts.dropin_section(program),
+        """\
+# The starter applies StackSize to itself, and with a smaller one crashes before any hook runs, again and again.
+JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNetStack
+JOB_TRANSFORM_DockerNetStack @=end
+  REQUIREMENTS isInteger(StackSize) && StackSize > 0 && StackSize < 384 * 1024
+  SET StackSize 524288
+@end
+""",
+        f"""\
+# Each run's ad, for the ledger that condor_qacct reads. A folder that the site chose is read, but not emptied.
+if ! defined JOB_EPOCH_HISTORY_DIR
+  JOB_EPOCH_HISTORY_DIR = $(SPOOL)/{EPOCHS}
+endif
+VALID_SPOOL_FILES = $(VALID_SPOOL_FILES) {EPOCHS}
+
+# Not a cron job of the schedd, which would learn of it only at a restart.
+{_under_master(INGEST_DAEMON, program, "ingest --follow")}""",
     ]
     return _dropin("the access point's part.", sections)

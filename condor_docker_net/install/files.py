@@ -1,18 +1,22 @@
-"""The files that `setup` writes. Deciding them changes nothing, which is what --dry-run shows."""
+"""Computes the files that `setup` writes. Nothing here changes the host, so --dry-run uses it too."""
 
+import functools
 import hashlib
 import os
+import struct
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
-from .. import __version__, paths
-from ..condor import attributes
-from ..condor.config import SITE_HOOKS, Config
-from ..hooks import protocol
+from .. import __version__, attributes, paths
+from ..launcher import build
 from ..network.links import PREFIX
+from ..schedulers.htcondor.hooks import roles
+from ..settings import knobs
+from ..settings.config import Config
+from ..wire import protocol
 from . import dropins
 
+_PACKAGE = Path(__file__).parents[1]
 UNIT_DIRECTORY = Path("/etc/systemd/system")
 PACKAGED_UNIT_DIRECTORY = Path("/usr/lib/systemd/system")
 RELEASE = Path(protocol.RELEASE)
@@ -20,20 +24,36 @@ CODE = paths.LIBEXEC / "code"
 SERVICE = "condor_docker_net.service"
 SOCKETS = ("condor_docker_net.socket", "condor_docker_net-driver.socket")
 FIREWALLD_ZONE = Path("/etc/firewalld/zones/condor_docker_net.xml")
-_HOOKS = ("prepare", "wrapper", "finish", "cron", "probe", "docker-proxy")
+_CAP_SYS_ADMIN = 21
+_VFS_CAP_REVISION_2, _VFS_CAP_FLAGS_EFFECTIVE = 0x02000000, 1
+# What `setcap cap_sys_admin=ep` writes.
+_SYS_ADMIN = struct.pack("<5I", _VFS_CAP_REVISION_2 | _VFS_CAP_FLAGS_EFFECTIVE, 1 << _CAP_SYS_ADMIN, 0, 0, 0)
+# These run outside our Python environment, and so use only the standard library and each other.
+COPIED = ("errors.py", "wire/*.py", "kernel/sys*.py", "launcher/*.py", "docker/proxy.py", "schedulers/*/hooks/*.py")
+_IN_PYTHON = {
+    "cron": "schedulers.htcondor.hooks.cron",
+    "probe": "launcher.probe",
+    "docker-proxy": "docker.proxy",
+    "stand-in": "schedulers.htcondor.hooks.roles",
+}
 
 
 @dataclass(frozen=True)
 class File:
     path: Path
-    text: str
+    text: str | bytes
     mode: int = 0o644
-    is_code: bool = False  # too long and too dull for --dry-run to show
+    is_code: bool = False  # --dry-run shows only its path
+    capability: bytes = b""
+
+    @property
+    def content(self) -> bytes:
+        return self.text if isinstance(self.text, bytes) else self.text.encode()
 
 
 @dataclass(frozen=True)
 class Host:
-    """What the files depend on."""
+    """The facts about a host that the files depend on."""
 
     config: Config
     config_directory: Path
@@ -41,18 +61,21 @@ class Host:
     python: str  # one that every user can run
     htcondor_bin: str
     has_systemd: bool
-    has_packaged_units: bool  # the .deb or the RPM has brought them, for this very program
+    has_packaged_units: bool  # the .deb or the RPM has installed units for this same program
     has_firewalld: bool
     resources: dict[str, str]  # HTCondor's machine resources
 
+    @functools.cached_property
+    def settings(self) -> knobs.Settings:
+        return knobs.read(self.config.site)[0]
 
-def access_point(host: Host) -> list[File]:
-    return [File(host.config_directory / dropins.AP_NAME, dropins.access_point(host.program))]
 
-
-def execute_point(host: Host) -> list[File]:
-    """In the order of writing: the drop-in comes last, when all that it names is there."""
-    files = hooks(host)
+def of_roles(host: Host, wanted: set[str]) -> list[File]:
+    """Return the files in the order of writing. An execute point's drop-in is last, because it names the others."""
+    files = [File(host.config_directory / dropins.AP_NAME, dropins.access_point(host.program))] * ("ap" in wanted)
+    if "ep" not in wanted:
+        return files
+    files += hooks(host)
     if host.has_systemd and not host.has_packaged_units:
         files += units(host.program)
     if host.has_firewalld:
@@ -62,39 +85,48 @@ def execute_point(host: Host) -> list[File]:
 
 
 def hooks(host: Host) -> list[File]:
-    """A copy outside our Python environment, which an upgrade may replace under running jobs.
+    """Return the files in LIBEXEC. They are copies, since an upgrade may replace our environment under running jobs.
 
-    Each release has a folder of its own, so a hook that starts during an upgrade has all of one or of the other.
+    Each release has a folder of its own, so a hook that starts during an upgrade never mixes two releases.
     """
-    package = resources.files("condor_docker_net.hooks")
-    sources = [entry for entry in package.iterdir() if entry.name.endswith(".py")]
     release = _release()
     code = code_folder(release)
-    files = [
-        File(code / "hooks" / source.name, source.read_text(), is_code=True)
-        for source in sorted(sources, key=lambda source: source.name)
-    ]
-    entries = [(name, name.replace("-", "_"), "") for name in _HOOKS] + [("docker-python", "docker", "")]
-    entries += [(dropins.site_hook_name(kind), "site_hook", repr(kind.encode())) for kind in SITE_HOOKS]
-    for name, module, argument in entries:
-        script = (
-            f"#!{host.python} -IS\nimport sys\nsys.path.append({str(code)!r})\n"
-            f"from hooks.{module} import main\nfrom hooks.process import leave\nleave(main({argument}))\n"
+    sources = sorted(source for pattern in COPIED for source in _PACKAGE.glob(pattern))
+    files = [File(code / source.relative_to(_PACKAGE), source.read_text(), is_code=True) for source in sources]
+
+    def script(module: str) -> str:
+        # The release's folder becomes a package, since its parts import each other relatively.
+        return (
+            f"#!{host.python} -IS\nimport sys\n"
+            f"sys.modules['release'] = release = type(sys)('release')\nrelease.__path__ = [{str(code)!r}]\n"
+            f"from release.{module} import main\nsys.exit(main())\n"
         )
-        files.append(File(paths.LIBEXEC / name, script, 0o755, is_code=True))
-    script = (package / "docker.sh").read_text()
-    script = script.replace("@SITE_DOCKER@", str(paths.SITE_DOCKER)).replace("@LIBEXEC@", str(paths.LIBEXEC))
-    files.append(File(paths.LIBEXEC / "docker", script, 0o755, is_code=True))
+
+    files += [File(paths.LIBEXEC / name, script(module), 0o755, is_code=True) for name, module in _IN_PYTHON.items()]
+    compiled, _ = compiled_launcher()
+    if compiled and host.settings.enter != "user":
+        files.append(File(paths.ENTER_HELPER, compiled, 0o755, is_code=True, capability=_SYS_ADMIN))
+    for role in sorted(roles.PLANS.keys() - {paths.ENTER_HELPER.name}):
+        files.append(File(paths.LIBEXEC / role, compiled or script("launcher.twin"), 0o755, is_code=True))
     environment = f"PATH={host.htcondor_bin}:/usr/sbin:/usr/bin:/sbin:/bin\n"
     if root := os.environ.get("CONDOR_CONFIG"):
         environment += f"CONDOR_CONFIG={root}\n"
     names = "".join(f"{name}\n" for name in attributes.PER_RUN_NAMES if "*" not in name)
-    return [
-        *files,
-        File(paths.LIBEXEC / "htcondor.env", environment),
-        File(paths.LIBEXEC / "attributes", names),
-        File(RELEASE, release),
-    ]
+    files += [File(paths.LIBEXEC / "htcondor.env", environment), File(paths.LIBEXEC / "attributes", names)]
+    return [*files, File(RELEASE, release)]
+
+
+@functools.cache
+def compiled_launcher() -> tuple[bytes | None, str]:
+    """Return the launcher from the wheel or from this host's C compiler; or else None, and what that costs."""
+    try:
+        return build.BUILT.read_bytes() if build.BUILT.exists() else build.compile_launcher(), ""
+    except build.CannotCompile as error:
+        return None, (
+            f"there is no compiled launcher ({str(error)[:300]}), so its Python twin starts the jobs: they need a "
+            "user namespace, start more slowly, and fail if Python cannot start with their environment and limits; "
+            "install a wheel, or gcc with the static C library, and run condor_docker_net setup"
+        )
 
 
 def code_folder(release: str) -> Path:
@@ -102,9 +134,9 @@ def code_folder(release: str) -> Path:
 
 
 def _release() -> str:
-    """Two commits may have the same version, and the daemon must be restarted between them all the same."""
-    package = Path(__file__).parents[1]
-    code = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    """Return the version and a hash of the sources, so that new code restarts the daemon even at the same version."""
+    sources = sorted(path for path in _PACKAGE.rglob("*") if path.suffix in (".py", ".c", ".h"))
+    code = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
     return f"{__version__} {code.hexdigest()[:12]}\n"
 
 
@@ -152,9 +184,8 @@ WantedBy=sockets.target
 """
         for path, purpose, mode in listeners
     ]
-    return [
-        File(UNIT_DIRECTORY / name, text) for name, text in zip((SERVICE, *SOCKETS), (service, *sockets), strict=True)
-    ]
+    texts = zip((SERVICE, *SOCKETS), (service, *sockets), strict=True)
+    return [File(UNIT_DIRECTORY / name, text) for name, text in texts]
 
 
 _ZONE = f"""\

@@ -1,18 +1,20 @@
-"""Looking at the host that is to be set up."""
+"""Inspects the host that is to be set up."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from .. import paths
-from ..condor import config, knobs
-from ..condor.config import Config
-from ..devices import calling
+from ..devices import Device, plugin_process
 from ..errors import Error
+from ..kernel.system import PATH, run_program
 from ..network import uplink
-from ..system import PATH, run_program
+from ..settings import config, knobs
+from ..settings.config import Config
 from .files import FIREWALLD_ZONE, PACKAGED_UNIT_DIRECTORY, SERVICE, Host
 
 _USUAL_DIRECTORY = Path("/etc/condor/config.d")
@@ -25,14 +27,15 @@ def inspect(*, need_htcondor: bool, need_resources: bool = True) -> Host:
     directories = configuration.words("LOCAL_CONFIG_DIR")
     if need_htcondor and not directories:
         raise Error(f"LOCAL_CONFIG_DIR is not set, so HTCondor reads no drop-ins; set it to {_USUAL_DIRECTORY}")
+    program, unit = _program(), PACKAGED_UNIT_DIRECTORY / SERVICE
     return Host(
         config=configuration,
         config_directory=Path(directories[-1]) if directories else _USUAL_DIRECTORY,
-        program=str(_program()),
+        program=str(program),
         python=_python(),
         htcondor_bin=os.path.dirname(shutil.which("condor_config_val", path=PATH) or "/usr/bin/"),
         has_systemd=Path("/run/systemd/system").is_dir(),
-        has_packaged_units=_has_packaged_units(),
+        has_packaged_units=unit.exists() and f"ExecStart={program} " in unit.read_text(),
         has_firewalld=FIREWALLD_ZONE.parent.is_dir(),
         resources=_resources(configuration) if need_resources else {},
     )
@@ -46,26 +49,29 @@ def _resources(configuration: Config) -> dict[str, str]:
     resources = {"Bandwidth": str(int(megabits))}
     for name, words in settings.devices.items():
         try:
-            question = calling.Question("list", name, words).encode().decode()
-            found = calling.devices_in(run_program(*calling.COMMAND, stdin=question, timeout=settings.hook_timeout))
+            question = plugin_process.Question("list", name, words).encode().decode()
+            answer = run_program(*plugin_process.COMMAND, stdin=question, timeout=settings.hook_timeout)
+            found = plugin_process.decode(answer, list[Device])
         except Error as error:
             cause = str(error).removeprefix(f"{sys.executable} ").removeprefix("failed: ")
             raise Error(f"cannot list the devices of {knobs.DEVICE_PREFIX}{name}: {cause}") from None
-        # One that a job has just now may be out of its plugin's sight.
+        # A plugin may not see a device that a job holds, so keep the known ones while any run has duties.
         known = configuration.offered(name) if any(paths.DUTIES.glob("*.json")) else []
         resources[name.capitalize()] = ", ".join(dict.fromkeys([*known, *(device.id for device in found)])) or "0"
     return resources
 
 
+def network_problems(settings: knobs.Settings) -> Iterator[str]:
+    """Yield what would keep jobs off the network, as far as that shows without the daemon."""
+    yield from uplink.survey().clashes(settings.subnet, settings.subnet6)
+    if not shutil.which("nft", path=PATH):
+        yield "nft is not installed; install the nftables package"
+
+
 def roles(configuration: Config) -> set[str]:
-    """What the host is, by the daemons that it runs; both, if that does not tell."""
+    """Return the host's roles, "ep" and "ap", according to DAEMON_LIST; both if it has neither startd nor schedd."""
     daemons = {name.upper() for name in configuration.words("DAEMON_LIST")}
     return {role for role, daemon in (("ep", "STARTD"), ("ap", "SCHEDD")) if daemon in daemons} or {"ep", "ap"}
-
-
-def _has_packaged_units() -> bool:
-    unit = PACKAGED_UNIT_DIRECTORY / SERVICE
-    return unit.exists() and f"ExecStart={_program()} " in unit.read_text()
 
 
 def _program() -> Path:
@@ -74,18 +80,11 @@ def _program() -> Path:
 
 
 def _python() -> str:
-    """The hooks run as the jobs' users. The system's Python is best: it stays when our environment goes."""
+    """Return a Python 3.11+ that any user can run, for the hooks. The system's is preferred: it outlives our own."""
     check = "import ctypes, sys; sys.exit(sys.version_info < (3, 11))"
+    user = _NOBODY if os.geteuid() == 0 else None
     for python in ("/usr/bin/python3", os.path.realpath(sys.executable)):
-        try:
-            subprocess.run(
-                [python, "-ISc", check],
-                cwd="/",
-                check=True,
-                capture_output=True,
-                user=_NOBODY if os.geteuid() == 0 else None,
-            )
-        except (OSError, subprocess.CalledProcessError):
-            continue
-        return python
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            subprocess.run([python, "-ISc", check], cwd="/", check=True, capture_output=True, user=user)
+            return python
     raise Error(f"ordinary users cannot run {sys.executable}; install with a Python 3.11 or newer that they can")

@@ -1,6 +1,5 @@
-"""What the daemon leaves in the kernel when it stops. Each step is safe to repeat."""
+"""Removes the links, firewall rules and cgroups that a stopped daemon leaves. Each step is safe to repeat."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -10,9 +9,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from .. import paths
-from ..cgroups import layout, naming
+from ..cgroups import layout, parent
+from ..cgroups.layout import OWN_BASE, starter_of
+from ..kernel.system import PATH, run_program
 from ..network import firewall, forwarding, iptables, links, namespaces
-from ..system import PATH, run_program
 from .files import Host
 
 _PREFIXES = (links.PREFIX, links.IFB_PREFIX)
@@ -27,7 +27,7 @@ def remove_links(this: Host) -> Iterator[str]:
 
 
 def remove_rules(this: Host) -> Iterator[str]:
-    """Forwarding goes first, as it is our table that keeps the node from being a router."""
+    """Restore forwarding, then delete our rules. In the other order the node would be an open router meanwhile."""
     for family, program in (("ipv4", "iptables"), ("ipv6", "ip6tables")):
         if needy := forwarding.restore(family):
             yield (
@@ -44,18 +44,13 @@ def remove_rules(this: Host) -> Iterator[str]:
 
 
 def remove_cgroups(this: Host) -> Iterator[str]:
-    """The parents of jobs that were not counted, which the daemon sweeps up only now and then."""
+    """Remove the remaining parent cgroups, such as uncounted jobs', which the daemon sweeps only now and then."""
     if this.has_systemd:
         run_program("systemctl", "stop", "*-condor_docker_net.slice", timeout=300)
     base = Path(this.config.site.get("BASE_CGROUP", "")).name
     for mount in set(layout.detect().mounts.values()):
         for folder, _, _ in os.walk(mount, topdown=False):
             parts = Path(folder).relative_to(mount).parts
-            if naming.OWN_BASE in parts or any(
-                above == base and naming.starter_of(name) for above, name in pairwise(parts)
-            ):
-                try:
-                    with contextlib.suppress(FileNotFoundError):
-                        os.rmdir(folder)
-                except OSError as error:
-                    yield f"left the cgroup {folder}: {error.strerror}"
+            is_ours = OWN_BASE in parts or any(above == base and starter_of(name) for above, name in pairwise(parts))
+            if is_ours and (failure := parent.remove_one(folder)):
+                yield f"left the cgroup {failure}"

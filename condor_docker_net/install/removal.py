@@ -1,4 +1,4 @@
-"""`condor_docker_net setup --remove`. It may be cut short anywhere, and goes on from there when it is run again."""
+"""Runs `condor_docker_net setup --remove`. If it is interrupted, running it again continues the removal."""
 
 import contextlib
 import fcntl
@@ -10,23 +10,22 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .. import paths
+from ..access_point import service
 from ..accounting import exports
 from ..accounting.ledger import Ledger
-from ..condor import knobs, places
+from ..docker import engine
 from ..errors import Error
-from ..hooks import protocol
-from ..ingest import service
-from ..network import docker_engine
-from ..system import run_program
-from . import draining, dropins, files, leftovers, setup
+from ..kernel.processes import daemons
+from ..kernel.system import run_program
+from ..wire import protocol
+from . import dropins, files, leftovers, node_drain, setup
 from .files import Host
 
-HOW_TO_GO_ON = "run setup --remove again to go on, or setup to call the removal off"
 _UNITS = (*files.SOCKETS, files.SERVICE)
 
 
 def plan(this: Host, roles: set[str]) -> list[Path]:
-    """What is there to be deleted."""
+    """Return the existing paths that the removal of these roles would delete."""
     ours = _node_paths(this) if "ep" in roles else []
     if "ap" in roles:
         ours += [this.config_directory / dropins.AP_NAME, *_ingest_paths(this)]
@@ -38,7 +37,7 @@ def _node_paths(this: Host) -> list[Path]:
         this.config_directory / dropins.EP_NAME,
         *(files.UNIT_DIRECTORY / unit for unit in _UNITS),
         files.FIREWALLD_ZONE,
-        knobs.read(this.config.site)[0].metrics_dir / places.METRICS_FILE,
+        this.settings.metrics_dir / paths.METRICS_FILE,
         *(paths.LIBEXEC, paths.DRIVER_SOCKET, paths.DEVICE_NODES, paths.VOLUMES, paths.DUTIES, paths.LOG.parent),
         paths.RUNTIME,
         this.config_directory / dropins.REMOVAL_NAME,  # last, as it keeps the node closed
@@ -53,11 +52,11 @@ def _ingest_paths(this: Host) -> list[Path]:
 
 
 def _epochs(this: Host) -> Path:
-    return Path(this.config.effective.get("SPOOL", "/nonexistent"), places.EPOCHS)
+    return Path(this.config.effective.get("SPOOL", "/nonexistent"), paths.EPOCHS)
 
 
 def apply(this: Host, roles: set[str], timeout: float | None) -> Iterator[str]:
-    """Yields a line for each thing done."""
+    """Remove the roles from this host, and yield a message for each thing done."""
     if os.geteuid() != 0:
         raise Error("setup --remove must run as root; --dry-run shows what it would delete")
     os.umask(0o022)
@@ -67,32 +66,32 @@ def apply(this: Host, roles: set[str], timeout: float | None) -> Iterator[str]:
             yield from _from_execute_point(this, timeout)
         if "ap" in present:
             yield from _from_access_point(this)
-    except (Error, OSError) as error:
-        raise Error(f"{error}\n{HOW_TO_GO_ON}") from None
+    except (Error, OSError, KeyboardInterrupt) as error:
+        how = "run setup --remove again to go on, or setup to call the removal off"
+        raise Error(f"{error}\n{how}" if str(error) else f"interrupted; {how}") from None
     if not present:
         yield "nothing to remove"
-    settings = knobs.read(this.config.site)[0]
-    for role, ledger in (("ep", settings.ledger), ("ap", settings.ap_ledger)):
+    for role, ledger in (("ep", this.settings.ledger), ("ap", this.settings.ap_ledger)):
         if role in present and ledger.exists():
             yield f"kept the ledger in {ledger.parent}"
 
 
 def _from_execute_point(this: Host, timeout: float | None) -> Iterator[str]:
     if this.config_directory.is_dir():
-        yield from draining.drain(this, timeout)
+        yield from node_drain.drain(this, timeout)
     yield from _export(this)
     if os.path.exists(protocol.DOCKER_SOCKET) or Path("/var/lib/docker").exists():
         try:
-            docker_engine.remove_network()
+            engine.remove_network()
         except Error as error:
             yield f"{error}; if `docker network ls` shows it, use `docker network rm`"
     yield from _delete(this.config_directory / dropins.EP_NAME)
-    draining.reconfigure()  # at which condor_master stops the daemon, if it runs it
+    node_drain.reconfigure()  # at which condor_master stops the daemon, if it runs it
     if this.has_systemd:
         folders = files.UNIT_DIRECTORY, files.PACKAGED_UNIT_DIRECTORY
         if units := [unit for unit in _UNITS if any((folder / unit).exists() for folder in folders)]:
             run_program("systemctl", "disable", "--no-reload", "--now", *units, timeout=300)
-    if not draining.wait(_daemon_has_gone):
+    if not node_drain.wait(_daemon_has_gone):
         raise Error("the daemon is still running; stop it")
     failures = []
     for step in (leftovers.remove_links, leftovers.remove_rules, leftovers.remove_cgroups):
@@ -108,21 +107,20 @@ def _from_execute_point(this: Host, timeout: float | None) -> Iterator[str]:
         run_program("systemctl", "daemon-reload", timeout=300)
     if had_zone:
         yield from setup.reload_firewalld()
-    if draining.running("condor_startd"):  # it is idle, and would go on offering our resources and attributes
+    if daemons("condor_startd"):  # it is idle, and would go on offering our resources and attributes
         try:
             run_program("condor_restart", "-peaceful", "-startd")
             yield "restarted the startd, which takes jobs again"
         except Error as error:
-            draining.reconfigure()
+            node_drain.reconfigure()
             yield f"the node takes jobs again; restart the startd to rid its ad of our attributes ({error})"
 
 
 def _export(this: Host) -> Iterator[str]:
-    """The daemon may be stopped before it has passed the last records on."""
-    settings = knobs.read(this.config.site)[0]
-    if settings.ledger.exists() and settings.export_dir.exists():
+    """Export the node's last records, which the daemon may not do before it is stopped."""
+    if this.settings.ledger.exists() and this.settings.export_dir.exists():
         try:
-            exports.export(Ledger(settings.ledger), settings.export_dir)
+            exports.export(Ledger(this.settings.ledger), this.settings.export_dir)
         except (Error, OSError) as error:
             yield f"{error}; the records are safe in the ledger, and `condor_docker_net export` passes them on"
 
@@ -137,12 +135,12 @@ def _daemon_has_gone() -> bool:
 
 
 def _from_access_point(this: Host) -> Iterator[str]:
-    """No job depends on it, so there is nothing to wait for."""
+    """Remove the drop-in, ingest the last runs and delete ingest's files. No job needs these, so we wait for none."""
     dropin = this.config_directory / dropins.AP_NAME
     ingest = service.plan(this.config) if dropin.exists() and this.config.effective else None
     yield from _delete(dropin)
-    draining.reconfigure()
-    if not draining.wait(lambda: not draining.ingests()):
+    node_drain.reconfigure()
+    if not node_drain.wait(lambda: not node_drain.ingests()):
         raise Error("condor_master has not stopped `condor_docker_net ingest`; see its log")
     if ingest and ingest.ledger.parent.exists() and ingest.epochs and ingest.epochs.exists():
         # A process of its own, as it becomes HTCondor's user.
@@ -156,8 +154,7 @@ def _from_access_point(this: Host) -> Iterator[str]:
 
 
 def _ingest(ingest: service.Plan) -> None:
-    for _ in service.once(ingest):
-        pass
+    list(service.once(ingest))
 
 
 def _delete(*doomed: Path) -> Iterator[str]:

@@ -7,13 +7,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import __version__, paths
-from ..condor import conflicts, knobs
-from ..condor.config import Config
+from .. import __version__, admin_hooks, paths
+from ..core import find_way_in
 from ..errors import Error
-from ..hooks import client
-from ..system import replace_file, run_program
-from . import accounts, draining, dropins, files, helper, host
+from ..kernel.processes import daemons
+from ..kernel.system import CAPABILITY, replace_file, run_program
+from ..schedulers.htcondor import conflicts
+from ..settings import knobs
+from ..settings.config import Config
+from ..wire import client
+from . import accounts, dropins, files, host, node_drain
 from .files import File, Host
 
 _RESTART_SECONDS = 120
@@ -21,21 +24,21 @@ _RESTART_SECONDS = 120
 
 def plan(this: Host, roles: set[str]) -> list[File]:
     """The files to write; raises an Error that names whatever stands in the way."""
-    planned = files.access_point(this) if "ap" in roles else []
-    if "ep" in roles:
-        if obstacles := knobs.read(this.config.site)[1] + conflicts.in_site(this.config):
-            raise Error("\n".join(obstacles))
-        planned += files.execute_point(this)
-    return planned
+    if "ep" in roles and (obstacles := knobs.read(this.config.site)[1] + conflicts.in_site(this.config)):
+        raise Error("\n".join(obstacles))
+    return files.of_roles(this, roles)
 
 
-def wants_helper(this: Host, roles: set[str]) -> bool:
-    return "ep" in roles and knobs.read(this.config.site)[0].enter == "privileged"
+def preview(this: Host, roles: set[str]) -> Iterator[str]:
+    for file in plan(this, roles):
+        yield f"==> {file.path} <==" + ("" if file.is_code else f"\n{file.content.decode()}")
 
 
 def is_current(file: File) -> bool:
     try:
-        return file.path.read_bytes() == file.text.encode() and file.path.stat().st_mode & 0o777 == file.mode
+        if file.capability and CAPABILITY not in os.listxattr(file.path):
+            return False
+        return file.path.read_bytes() == file.content and file.path.stat().st_mode & 0o777 == file.mode
     except OSError:
         return False
 
@@ -46,18 +49,18 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
     if os.geteuid() != 0:
         raise Error("setup must run as root; --dry-run shows what it would write")
     os.umask(0o022)
-    if wants_helper(this, roles):
-        helper.require_compiler()
-        paths.LIBEXEC.mkdir(parents=True, exist_ok=True)
-        helper.install()
-        yield f"built {paths.ENTER_HELPER}"
     if "ap" in roles:
         yield from accounts.make_folders(this.config)
     changed = [file for file in planned if not is_current(file)]
     before = {file.path: file.path.read_bytes() if file.path.exists() else None for file in changed}
     for file in changed:
         file.path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(file.path, file.text.encode(), file.mode)
+        try:
+            replace_file(file.path, file.content, file.mode, capability=file.capability)
+        except OSError as error:
+            if not file.capability:
+                raise
+            yield f"cannot give {file.path} its capability: {error.strerror}"  # the daemon finds another way in
         if not file.is_code:
             yield f"wrote {file.path}"
     if "ep" in roles:
@@ -65,6 +68,8 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
         if any(file.is_code for file in changed):
             _finish_hooks(this, before.get(files.RELEASE))
             yield f"installed the hooks in {paths.LIBEXEC}"
+        if loss := files.compiled_launcher()[1]:
+            yield loss
         yield from _start_daemon(this, changed)
         if (removal := this.config_directory / dropins.REMOVAL_NAME).exists():
             removal.unlink()
@@ -72,11 +77,38 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
     yield _reconfigure()
     if "ep" in roles:
         # Only now does condor_master know which program to start.
-        moved = any(file.path.name == files.SERVICE for file in changed) or _daemon(this.config) != _daemon(after)
+        moved = this.config.effective.get(dropins.MASTER_DAEMON) != after.effective.get(dropins.MASTER_DAEMON)
+        moved |= any(file.path.name == files.SERVICE for file in changed)
         was_here = bool(this.config.effective.get(f"STARTD_CRON_{conflicts.CRON_JOB}_EXECUTABLE"))
+        _remove_unused(planned)  # before the daemon looks for its way in
         yield from _renew_daemon(restart=was_here and (moved or files.RELEASE in before))
         if _resources(this.config) != _resources(after):
             yield from _restart_startd()
+        yield _check_node(after)
+
+
+def _remove_unused(planned: list[File]) -> None:
+    """Such as the copy with the capability under DOCKER_NET_ENTER = user. A running job may yet need any."""
+    if not node_drain.jobs():
+        for path in set(paths.LIBEXEC.iterdir()) - {files.CODE, *(file.path for file in planned)}:
+            if path.is_file():
+                path.unlink()
+
+
+def _check_node(config: Config) -> str:
+    """Raises an Error if the node can take no jobs. Where the daemon has yet to start, we judge as it will."""
+    settings = knobs.read(config.site)[0]
+    way, no_way = find_way_in(config, settings)
+    try:
+        problems = client.ask(b"health", timeout=_RESTART_SECONDS).arguments[0].decode()
+    except client.Unreachable:
+        found = [no_way, *host.network_problems(settings), *admin_hooks.problems(settings.hook_dir)]
+        problems = "; ".join(filter(None, found))
+    if not problems:
+        return f"the way in is {way.name}: {way.reason}"
+    if settings.on_failure == "run":
+        return f"jobs run uncounted here: {problems}"
+    raise Error(f"all is installed, but this node takes no jobs: {problems}")
 
 
 def _verify(this: Host, before: dict[Path, bytes | None]) -> Config:
@@ -105,16 +137,12 @@ def _resources(config: Config) -> dict[str, str]:
     return {name: value for name, value in config.effective.items() if name.startswith("MACHINE_RESOURCE_")}
 
 
-def _daemon(config: Config) -> str | None:
-    return config.effective.get(dropins.MASTER_DAEMON)
-
-
 def _restart_startd() -> Iterator[str]:
     """It reads its resources only as it starts. With jobs running that would drain the node: the admin's choice."""
     command = ("condor_restart", "-peaceful", "-startd")
-    if not draining.running("condor_startd"):
+    if not daemons("condor_startd"):
         return
-    if not draining.jobs():
+    if not node_drain.jobs():
         with contextlib.suppress(Error):
             run_program(*command)
             yield "restarted the idle startd, so that it offers its new resources"
@@ -160,14 +188,11 @@ def _renew_daemon(*, restart: bool) -> Iterator[str]:
         if running == __version__ and not restart:
             client.ask(b"reload", timeout=_RESTART_SECONDS)
             return
-        client.ask(b"restart").connection.close()
-    deadline = time.monotonic() + _RESTART_SECONDS
-    while time.monotonic() < deadline:
-        time.sleep(0.2)
-        if _running_version() == __version__:
-            yield f"restarted the daemon, which was version {running}"
-            return
-    raise Error(f"version {__version__} of the daemon has not started; running jobs carry on; see its log and doctor")
+        client.ask(b"restart")
+    time.sleep(0.2)  # for it to stop
+    if not node_drain.wait(lambda: _running_version() == __version__, _RESTART_SECONDS):
+        raise Error(f"version {__version__} of the daemon has not started; jobs carry on; see its log and doctor")
+    yield f"restarted the daemon, which was version {running}"
 
 
 def _reconfigure() -> str:

@@ -1,1 +1,1 @@
-"""Links, addresses, the firewall, loopback relays and the Docker network driver."""
+"""A job's network: namespaces, links, addresses, bridges, the firewall, shaping, relays and traffic counters."""

@@ -1,4 +1,4 @@
-"""Handing out addresses."""
+"""Chooses jobs' IP and MAC addresses."""
 
 from collections.abc import Container
 from ipaddress import IPv4Address, IPv4Network, IPv6Network
@@ -25,7 +25,7 @@ def next_in_pool(pool: AddressPool, taken: Container[str], last: str | None) -> 
 
 
 def _next_in(numbers: range, taken: Container[str], last: str | None) -> str | None:
-    """Go round, so that packets still on their way to an ended job do not reach the next one."""
+    """Return the first free address after `last`, wrapping round, so an ended job's late packets miss the next job."""
     after = int(IPv4Address(last)) if last else -1
     start = after - numbers.start + 1 if after in numbers else 0
     candidates = (str(IPv4Address(numbers[(start + step) % len(numbers)])) for step in range(len(numbers)))
@@ -33,7 +33,7 @@ def _next_in(numbers: range, taken: Container[str], last: str | None) -> str | N
 
 
 def mac(run_id: str, address: str) -> str:
-    """A locally administered one. That of a fixed address stays with it, so no neighbour's cache goes stale."""
+    """Return a locally administered MAC, made from the IP address if there is one so that ARP caches stay valid."""
     return (b"\x02\x63" + IPv4Address(address).packed if address else b"\x06" + bytes.fromhex(run_id)).hex(":")
 
 

@@ -1,4 +1,4 @@
-"""Making a job's link a port of the site's Linux or Open vSwitch bridge."""
+"""Makes a job's link a port of the site's Linux or Open vSwitch bridge."""
 
 import socket
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Error
-from ..system import run_program
+from ..kernel.system import run_program
 from .links import Link, netlink_to
 
 BRIDGE_VLAN_INFO_PVID, BRIDGE_VLAN_INFO_UNTAGGED = 0x2, 0x4
@@ -21,12 +21,12 @@ class Bridge:
 
 
 def among(interfaces: Iterable[str]) -> tuple[str, ...]:
-    """Those that are Linux bridges."""
+    """Return those of the interfaces that are Linux bridges."""
     return tuple(sorted({name for name in interfaces if Path("/sys/class/net", name, "bridge").exists()}))
 
 
 def inspect(name: str, vlan: int | None) -> Bridge:
-    """Raises an Error if a job could not be put there."""
+    """Return a bridge's properties. Raise an Error if it is missing, is no bridge, or would ignore the VLAN."""
     try:
         index = socket.if_nametoindex(name)
     except OSError:
@@ -62,6 +62,6 @@ def attach(link: Link) -> None:
 
 
 def detach(link: Link) -> None:
-    """Safe to repeat. A Linux bridge loses a port with its interface, but Open vSwitch's database does not."""
+    """Delete the link's Open vSwitch port, if it has one. A Linux bridge drops a port with its interface."""
     if link.on_ovs:
         run_program(*_OVS, "--if-exists", "del-port", link.name)

@@ -1,14 +1,15 @@
-"""The kernel's connection tracking: the only place that knows which job a translated port stands for."""
+"""Reads the kernel's connection tracking, which alone knows which job a port translated by NAT belongs to."""
 
+import contextlib
 import socket
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+from ..kernel.system import read_small
 from . import netlink
 from .netlink import NETLINK_NETFILTER, attributes
 
-NFNLGRP_CONNTRACK_NEW, NFNLGRP_CONNTRACK_DESTROY = 1, 3
+NF_NETLINK_CONNTRACK_NEW, NF_NETLINK_CONNTRACK_DESTROY = 0x1, 0x4
 CT_NEW, CT_GET, CT_DELETE = 0x100, 0x101, 0x102  # NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_*
 CTA_TUPLE_ORIG, CTA_TUPLE_REPLY = 1, 2
 CTA_TUPLE_IP, CTA_TUPLE_PROTO = 1, 2
@@ -18,7 +19,6 @@ SO_RCVBUFFORCE = 33
 
 _NFGENMSG_BYTES = 4
 _BUFFER_BYTES = 16 << 20
-_EVENTS = Path("/proc/sys/net/netfilter/nf_conntrack_events")
 
 
 class End(NamedTuple):
@@ -27,7 +27,7 @@ class End(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """Each side as it knows itself, and as the other side sees it."""
+    """A tracked connection, with each end's own address and the address that the other end sees (`_as`)."""
 
     is_over: bool
     protocol: int
@@ -38,34 +38,24 @@ class Flow(NamedTuple):
 
 
 def events_are_off() -> bool:
-    return _EVENTS.exists() and _EVENTS.read_text().strip() == "0"
+    return read_small("/proc/sys/net/netfilter/nf_conntrack_events") == "0\n"
 
 
 def notices() -> socket.socket:
-    """Tells of each connection that begins or is forgotten. Reading raises ENOBUFS once some were lost."""
-    listener = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_NETFILTER)
-    try:
-        try:
-            listener.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, _BUFFER_BYTES)
-        except PermissionError:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
-        listener.bind((0, 1 << (NFNLGRP_CONNTRACK_NEW - 1) | 1 << (NFNLGRP_CONNTRACK_DESTROY - 1)))
-    except OSError:
-        listener.close()
-        raise
+    """Return a socket that reports each new and each forgotten connection."""
+    listener = netlink.subscribe(NETLINK_NETFILTER, NF_NETLINK_CONNTRACK_NEW | NF_NETLINK_CONNTRACK_DESTROY)
+    for option in (socket.SO_RCVBUF, SO_RCVBUFFORCE):  # the second is not allowed in a container
+        with contextlib.suppress(PermissionError):
+            listener.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
     return listener
 
 
 def current() -> Iterator[Flow]:
-    """conntrack -L"""
-    return _flows(netlink.dump(NETLINK_NETFILTER, CT_GET, bytes(_NFGENMSG_BYTES)))
+    """List the tracked connections, as `conntrack -L` does."""
+    return flows(netlink.dump(NETLINK_NETFILTER, CT_GET, bytes(_NFGENMSG_BYTES)))
 
 
-def parse(data: bytes) -> Iterator[Flow]:
-    return _flows(netlink.messages(data))
-
-
-def _flows(messages: Iterator[tuple[int, bytes]]) -> Iterator[Flow]:
+def flows(messages: Iterator[tuple[int, bytes]]) -> Iterator[Flow]:
     for kind, body in messages:
         if kind in (CT_NEW, CT_DELETE):
             parts = attributes(body[_NFGENMSG_BYTES:])

@@ -1,7 +1,4 @@
-"""Getting, renewing and releasing a bridged job's lease, through the job's own interface.
-
-pyroute2 makes and reads the packets. Its client is not used: that cannot take a lease over from the journal.
-"""
+"""Manages a bridged job's DHCP lease with pyroute2's packets; its client cannot resume a lease from the journal."""
 
 import asyncio
 import contextlib
@@ -37,7 +34,7 @@ class Refused(Error):
 
 @dataclass(frozen=True)
 class Lease:
-    """pyroute2's messages read `ip`, `server_id` and `server_mac`. Times are seconds since 1970."""
+    """A DHCP lease. pyroute2 reads `ip`, `server_id` and `server_mac` by name. Times are seconds since 1970."""
 
     ip: str
     prefix: int
@@ -51,7 +48,7 @@ class Lease:
 
 @contextlib.contextmanager
 def client(interface: str, mac: str, namespace: Path | None) -> Iterator[Any]:
-    """pyroute2's own way to open its socket waits, which is not allowed inside a namespace."""
+    """Yield a DHCP socket on the interface. We open it ourselves: pyroute2 would await while inside the namespace."""
     with contextlib.ExitStack() as stack:
         with namespaces.inside(namespace):
             port = AsyncDHCP4Socket(interface)

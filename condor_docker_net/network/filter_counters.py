@@ -1,4 +1,4 @@
-"""Reading the counters of a job's table over netlink. Running `nft` for each sample would be dear."""
+"""Reads the counters of a job's nftables table over netlink, because running `nft` for each sample is too slow."""
 
 import struct
 from collections.abc import Mapping
@@ -18,10 +18,7 @@ PACKETS = ".packets"
 
 
 def read(table: str, policy: Policy) -> dict[str, int]:
-    """By name each counter's bytes, as the interface counts them, and by name + PACKETS its packets.
-
-    Empty if there is no such table.
-    """
+    """Map each counter's name to its bytes with Ethernet headers, and name + PACKETS to its packets; {} if no table."""
     counts = {}
     for name, (size, packets) in named(NFPROTO_NETDEV, table).items():
         counts[name] = size + packets * ETHERNET_HEADER * filters.lacks_header(name, policy)
@@ -30,7 +27,7 @@ def read(table: str, policy: Policy) -> dict[str, int]:
 
 
 def tables() -> set[str]:
-    """The names of all that hang on interfaces."""
+    """Return the names of all nftables tables of the netdev family."""
     kind = NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETTABLE
     answers = netlink.dump(netlink.NETLINK_NETFILTER, kind, _NFGENMSG.pack(NFPROTO_NETDEV))
     return {_text(netlink.attributes(body[_NFGENMSG.size :])[NFTA_TABLE_NAME]) for _, body in answers}
@@ -41,7 +38,7 @@ def _text(value: bytes) -> str:
 
 
 def named(family: int, table: str) -> dict[str, tuple[int, int]]:
-    """Bytes and packets of the counters that are called n_NAME."""
+    """Map NAME to the bytes and packets of each counter in the table that is called n_NAME."""
     counters = {}
     question = _NFGENMSG.pack(family) + netlink.attribute(NFTA_OBJ_TABLE, table)
     for _, body in netlink.dump(netlink.NETLINK_NETFILTER, NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETOBJ, question):
@@ -55,7 +52,7 @@ def named(family: int, table: str) -> dict[str, tuple[int, int]]:
 
 
 def by_class(counts: Mapping[str, int], direction: str, policy: Policy, total: int) -> dict[str, int]:
-    """The interface's total, divided among the classes.
+    """Divide the interface's total among the traffic classes, in proportion to their counters.
 
     Normally the counters agree with the interface to the byte. They differ by what the shaper dropped behind them,
     or what passed while the table was away; that is spread over the classes by their size.

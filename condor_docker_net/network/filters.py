@@ -1,4 +1,4 @@
-"""A job's own nftables table: egress rules, quota, traffic classes, and a bridged job's guards.
+"""Builds a job's own nftables table: egress rules, quota, traffic classes, and a bridged job's anti-spoofing.
 
 Its chains hang on the job's interface, so no other job's packets meet them, and they work alike under NAT and
 on either kind of bridge. A job that needs none of this has no table.
@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import collapse_addresses, ip_network
 from itertools import pairwise
 
-from ..system import run_program
+from ..kernel.system import run_program
 from ..values import Policy, Rule
-from .firewall import REFUSED_MARK
+from .firewall import REFUSED_MARK, chain
 from .links import Link
 
 _FAMILIES = {4: "ip", 6: "ip6"}
-_DHCP = "meta length < 1500 limit rate 10/second"  # so that it is no way round the policy
+_DHCP = "meta length < 1500 limit rate 10/second"  # limits what passes as DHCP, so it cannot bypass the policy
 
-# The counters. Bytes that are set aside crossed the link, but are not the job's traffic.
+# The counters' names. "Aside" bytes crossed the link but are not the job's traffic; "over" ones exceeded the quota.
 DENIED = "denied"
 ASIDE_IN, ASIDE_OUT = "aside_in", "aside_out"
 OVER_IN, OVER_OUT = "over_in", "over_out"
@@ -28,22 +28,22 @@ def is_needed(policy: Policy) -> bool:
 
 
 def needs_ifb(policy: Policy) -> bool:
-    """For a quota, because only there does a packet from the job have the header that NetworkOut counts."""
+    """Return whether sent packets need an IFB device: to be shaped, or for a quota to see their Ethernet header."""
     return bool(policy.bandwidth or policy.quota)
 
 
 def lacks_header(counter: str, policy: Policy) -> bool:
-    """Whether a counter sits where packets have lost their Ethernet header."""
+    """Return whether a counter sees packets without their Ethernet header."""
     return counter in (DENIED, ASIDE_OUT) or (counter.partition("_")[0] == ALL_OUT and not policy.quota)
 
 
 def apply(link: Link, policy: Policy, used: int) -> None:
-    """One atomic batch. Safe to repeat: counters and the quota go on, and `used` counts only for a new table."""
+    """Create or update the table atomically. Counters and quota carry on, so `used` matters only for a new table."""
     run_program("nft", "-f", "-", stdin=render(link, policy, used))
 
 
 def delete(name: str) -> None:
-    """Safe to repeat."""
+    """Delete a job's table, if it exists."""
     run_program("nft", "-f", "-", stdin=f"table netdev {name}\ndelete table netdev {name}\n")
 
 
@@ -58,19 +58,14 @@ def render(link: Link, policy: Policy, used: int) -> str:
     parts = [
         *(f"counter n_{name} {{ }}" for name in counters),
         *([f"quota allowance {{ over {policy.quota} bytes used {used} bytes }}"] if policy.quota else []),
-        _chain("refuse", [_count(DENIED), "drop" if link.bridge else f"meta mark set {REFUSED_MARK} accept"]),
-        _chain("egress_rules", _egress(policy.egress)),
-        _chain("from_job", from_job, f'ingress device "{link.name}"'),
-        _chain("to_job", to_job, f'egress device "{link.name}"'),
-        *([_chain("sent", sent, f'egress device "{link.ifb}"')] if policy.quota else []),
+        chain("refuse", [_count(DENIED), "drop" if link.bridge else f"meta mark set {REFUSED_MARK} accept"]),
+        chain("egress_rules", _egress(policy.egress)),
+        chain("from_job", from_job, f'ingress device "{link.name}"'),
+        chain("to_job", to_job, f'egress device "{link.name}"'),
+        *([chain("sent", sent, f'egress device "{link.ifb}"')] if policy.quota else []),
     ]
     table = f"table netdev {link.name}"
     return "\n".join([table, f"flush {table}", f"{table} {{", *parts, "}\n"])
-
-
-def _chain(name: str, rules: Iterable[str], hook: str = "") -> str:
-    head = [f"type filter hook {hook} priority 0; policy accept;"] if hook else []
-    return "\n  ".join([f"chain {name} {{", *head, *rules]) + "\n}"
 
 
 def _count(name: str) -> str:
@@ -78,7 +73,7 @@ def _count(name: str) -> str:
 
 
 def _guards_from_job(link: Link, policy: Policy) -> Iterator[str]:
-    """On a bridge nothing else keeps a job to its own addresses."""
+    """Yield the rules that stop a bridged job from sending with another's address or acting as a DHCP server."""
     if not link.bridge:
         return
     drop = f"{_count(ASIDE_OUT)} drop"
@@ -96,7 +91,7 @@ def _guards_from_job(link: Link, policy: Policy) -> Iterator[str]:
 
 
 def _guards_to_job(link: Link, policy: Policy) -> Iterator[str]:
-    """A bridge floods its ports, and the job would be charged for its neighbours' broadcasts."""
+    """Yield the rules that drop what a bridge floods, so that a job is not charged for its neighbours' broadcasts."""
     if not link.bridge:
         return
     if not policy.pool:  # the client's hardware address is 36 bytes behind the start of the UDP header
@@ -110,7 +105,7 @@ def _guards_to_job(link: Link, policy: Policy) -> Iterator[str]:
 
 
 def _egress(rules: tuple[Rule, ...]) -> Iterator[str]:
-    """The rules are for what the job begins. Answers on a TCP connection to the job always pass."""
+    """Yield the egress rules for nft. They cover what the job initiates; answers on inbound TCP always pass."""
     if not rules:
         return
     yield "meta protocol arp return"
@@ -147,7 +142,7 @@ def _counting(policy: Policy, direction: str, remote: str, over: str) -> Iterato
 
 
 def class_ranges(classes: Mapping[str, Iterable[str]], version: int) -> dict[str, list[tuple[str, str]]]:
-    """Each address goes to the class with the narrowest network around it; of equals, to the first."""
+    """Return each class's disjoint address ranges. The narrowest network wins an address; of equals, the first."""
     named = [(ip_network(text), name) for name, networks in classes.items() for text in networks]
     spans = [(int(net[0]), int(net[-1]) + 1, name, type(net[0])) for net, name in named if net.version == version]
     spans.sort(key=lambda span: span[1] - span[0])
@@ -161,6 +156,6 @@ def class_ranges(classes: Mapping[str, Iterable[str]], version: int) -> dict[str
 
 
 def _set(elements: Iterable[str]) -> str:
-    """nft takes no range of one."""
+    """Format an nft set, writing a range of one element as that element, which nft requires."""
     ends = (element.partition("-") for element in elements)
     return "{ " + ", ".join(low if low == high else low + dash + high for low, dash, high in ends) + " }"

@@ -1,19 +1,18 @@
-"""Our nftables table. No rule names a job, so a packet's way is as short among a thousand jobs as among one."""
+"""Our node-wide nftables table, for NAT and isolation. No rule names a job, so its cost does not grow with jobs."""
 
 import json
 import re
-import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..errors import Error
-from ..system import run_program
+from ..kernel.system import run_program
 from .links import PREFIX
 from .netlink import NETLINK_NETFILTER
 
 TABLE = "condor_docker_net"
-NFNLGRP_NFTABLES = 7
-# A job's own table marks what it denies, and we answer here. Debian's kernel cannot reject at an interface.
+NOTICES = NETLINK_NETFILTER, 0x40  # NFNLGRP_NFTABLES: whenever anybody changes the node's rules
+# A job's own table marks denied packets, and this one rejects them. Debian's kernel cannot reject at an interface.
 REFUSED_MARK = "0x63646e01"
 _JOBS = f'"{PREFIX}*"'
 
@@ -23,7 +22,7 @@ class Plan:
     subnets: tuple[str, ...]
     closed: tuple[tuple[str, tuple[str, ...]], ...]  # by family: interfaces that must not route to each other
     published: tuple[tuple[int, str, int], ...]  # the node's TCP port, the job's address, the job's port
-    bridges: tuple[str, ...] = ()  # with br_netfilter, what these bridge looks as if they routed it
+    bridges: tuple[str, ...] = ()  # with br_netfilter, traffic across these passes the forward chain too
 
 
 def render(plan: Plan) -> str:
@@ -49,35 +48,25 @@ def render(plan: Plan) -> str:
             forward.append(f"meta nfproto {family} iifname {{ {group} }} oifname {{ {group} }} drop")
     elements = ", ".join(f"{port:d} : {address} . {inner:d}" for port, address, inner in plan.published)
     publish = "ip daddr != 127.0.0.0/8 fib daddr type local dnat ip to tcp dport map @published"
-    return "\n".join(
-        [
-            f"table inet {TABLE}",
-            f"delete table inet {TABLE}",
-            f"table inet {TABLE} {{",
-            _block(
-                "map published",
-                "type inet_service : ipv4_addr . inet_service",
-                [f"elements = {{ {elements} }}"] if elements else [],
-            ),
-            _chain("guards", "filter", "prerouting", -300, guards),
-            _chain("inbound", "nat", "prerouting", -100, [publish]),
-            _chain("isolation", "filter", "forward", 0, forward),
-            _chain("outbound", "nat", "postrouting", 100, [f"iifname {_JOBS} masquerade"]),
-            "}\n",
-        ]
-    )
+    filling = f"elements = {{ {elements} }}" if elements else ""
+    parts = [
+        f"map published {{ type inet_service : ipv4_addr . inet_service; {filling} }}",
+        chain("guards", guards, "prerouting", -300),
+        chain("inbound", [publish], "prerouting", -100, "nat"),
+        chain("isolation", forward, "forward"),
+        chain("outbound", [f"iifname {_JOBS} masquerade"], "postrouting", 100, "nat"),
+    ]
+    return "\n".join([f"table inet {TABLE}", f"delete table inet {TABLE}", f"table inet {TABLE} {{", *parts, "}\n"])
 
 
 def _quoted(interfaces: Iterable[str]) -> list[str]:
     return [f'"{name}"' for name in interfaces if re.fullmatch(r"[\w.@+-]+", name, re.ASCII)]
 
 
-def _chain(name: str, kind: str, hook: str, priority: int, rules: Iterable[str]) -> str:
-    return _block(f"chain {name}", f"type {kind} hook {hook} priority {priority}; policy accept;", rules)
-
-
-def _block(title: str, head: str, lines: Iterable[str]) -> str:
-    return "\n".join([f"  {title} {{", *(f"    {line}" for line in (head, *lines)), "  }"])
+def chain(name: str, rules: Iterable[str], hook: str = "", priority: int = 0, kind: str = "filter") -> str:
+    """Return a chain in nft's syntax. With a hook it is a base chain, which accepts what its rules leave."""
+    head = [f"type {kind} hook {hook} priority {priority}; policy accept;"] if hook else []
+    return "\n  ".join([f"chain {name} {{", *head, *rules]) + "\n}"
 
 
 class Firewall:
@@ -86,11 +75,11 @@ class Firewall:
         self._is_in_doubt = False
 
     def doubt(self) -> None:
-        """Somebody has changed the node's rules, perhaps ours."""
+        """Note that the node's rules have changed, so that the next `ensure` compares our table with the kernel's."""
         self._is_in_doubt = True
 
     def ensure(self, plan: Plan) -> bool:
-        """Replace the table, in one atomic batch, unless it is just as we left it. True if it was not."""
+        """Replace the table atomically, unless it already matches the plan. Return whether it was replaced."""
         is_in_doubt, self._is_in_doubt = self._is_in_doubt, False
         if self._applied and self._applied[0] == plan and (not is_in_doubt or self._applied[1] == listing()):
             return False
@@ -109,18 +98,11 @@ def listing() -> str:
 
 
 def blocking_chains() -> Iterator[str]:
-    """The site's own that would drop jobs' packets. We open iptables' FORWARD ourselves."""
+    """Yield the site's forward chains that would drop jobs' packets, except iptables' FORWARD, which we open."""
     entries = json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]
-    for chain in (entry["chain"] for entry in entries if "chain" in entry):
-        drops = chain.get("hook") == "forward" and chain.get("policy") == "drop"
-        if drops and chain["table"] != TABLE and chain["name"] != "FORWARD":
-            rules = run_program("nft", "list", "chain", chain["family"], chain["table"], chain["name"])
+    for each in (entry["chain"] for entry in entries if "chain" in entry):
+        drops = each.get("hook") == "forward" and each.get("policy") == "drop"
+        if drops and each["table"] != TABLE and each["name"] != "FORWARD":
+            rules = run_program("nft", "list", "chain", each["family"], each["table"], each["name"])
             if PREFIX not in rules:
-                yield f"{chain['table']} {chain['name']}"
-
-
-def change_notices() -> socket.socket:
-    """Becomes readable whenever anybody changes the node's nftables rules."""
-    notices = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, NETLINK_NETFILTER)
-    notices.bind((0, 1 << (NFNLGRP_NFTABLES - 1)))
-    return notices
+                yield f"{each['table']} {each['name']}"

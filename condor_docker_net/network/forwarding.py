@@ -1,10 +1,10 @@
-"""Turning on IP forwarding without changing anything else about the node."""
+"""Turns IP forwarding on and off without changing anything else about the node."""
 
 import json
 from pathlib import Path
 
+from ..kernel.system import replace_file
 from ..paths import CLOSED_INTERFACES
-from ..system import replace_file
 from .links import run_id_of
 
 _SYSCTL = Path("/proc/sys/net")
@@ -12,7 +12,7 @@ _NOT_UPLINKS = ("docker", "br-")
 
 
 def ensure(family: str) -> list[str]:
-    """Forward `family`, "ipv4" or "ipv6". Returns the interfaces that did not forward before we came.
+    """Turn on forwarding for "ipv4" or "ipv6". Return the interfaces that did not forward before we first did so.
 
     The firewall keeps those closed to each other, or the node would become a router between its networks.
     """
@@ -37,10 +37,7 @@ def ensure(family: str) -> list[str]:
 
 
 def restore(family: str) -> list[str]:
-    """Turn forwarding off if it was we who turned it on. Returns the interfaces for whose sake it stays on.
-
-    A bridge that Docker or libvirt made after we came needs forwarding, and found it on.
-    """
+    """Turn forwarding off if we turned it on, unless a newer interface such as docker0 may need it. Return those."""
     closed = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
     if family not in closed:
         return []

@@ -1,4 +1,4 @@
-"""Linking a container to the namespace of the job that started it.
+"""Links a container that a job started (a guest) to the job's namespace.
 
 The job's namespace routes for it, as the node does for the job. So all that the container sends crosses the
 job's own link, and is counted and restricted there.
@@ -10,7 +10,7 @@ from ipaddress import IPv4Network
 from pathlib import Path
 
 from ..errors import Error
-from ..system import run_program
+from ..kernel.system import run_program
 from ..values import Usage
 from . import addresses, filter_counters, links, namespaces
 
@@ -35,7 +35,7 @@ class Guest:
 
 
 def plan(endpoint: str, ports: str, others: Iterable[Guest], mtu: int) -> Guest:
-    """`ports` is as the proxy writes it: tcp:8080:80 udp:53:53"""
+    """Choose a guest's link and address, and check its `ports`, which the proxy writes as "tcp:8080:80 udp:53:53"."""
     others = list(others)
     try:
         published = [Port(kind, int(outer), int(inner)) for kind, outer, inner in (w.split(":") for w in ports.split())]
@@ -54,7 +54,7 @@ def plan(endpoint: str, ports: str, others: Iterable[Guest], mtu: int) -> Guest:
 
 
 def connect(namespace: Path, guest: Guest) -> None:
-    """The container's end waits in the node's namespace for Docker."""
+    """Create a guest's veth in the job's namespace. The other end waits in the node's namespace for Docker."""
     disconnect(guest)
     with namespaces.opened(namespaces.OWN) as node, namespaces.inside(namespace):
         links.create(guest.link, "a container of the job", Path(f"/proc/self/fd/{node}"), guest.link.peer)
@@ -63,12 +63,12 @@ def connect(namespace: Path, guest: Guest) -> None:
 
 
 def disconnect(guest: Guest) -> None:
-    """Safe to repeat. Docker has put the container's end back by now."""
+    """Delete a guest's veth, if it exists. Docker has returned the container's end to the node by now."""
     links.delete(guest.link.peer)
 
 
 def route(namespace: Path, guests: Iterable[Guest]) -> None:
-    """Safe to repeat; the counters go on."""
+    """Write the NAT rules for all of a job's guests in its namespace. The counters survive a rewrite."""
     uplink, ours = f'"{links.JOB_NAME}"', f'"{links.PREFIX}*"'
     ports = "\n".join(
         f"{port.protocol} dport {port.outer:d} dnat ip to {guest.link.address}:{port.inner:d}"
@@ -105,7 +105,7 @@ table inet {_TABLE} {{
 
 
 def traffic(namespace: Path) -> Usage:
-    """The containers' part of what crossed the job's link."""
+    """Return the guests' part of the traffic on the job's link."""
     with namespaces.inside(namespace):
         counters = filter_counters.named(NFPROTO_INET, _TABLE)
     if not counters.keys() >= {"in", "out"}:

@@ -1,23 +1,19 @@
-"""The names that a job in a namespace must still be able to use: its own host's, and the resolver's."""
+"""Keeps name resolution working in a job's namespace: for the host's own name, and for resolvers on loopback."""
 
+import contextlib
+import os
 import socket
 from ipaddress import ip_address
-from pathlib import Path
 
+from ..kernel.system import read_or_empty
 from .links import Link
 
 
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text(errors="surrogateescape")
-    except OSError:
-        return ""
-
-
 def private_hosts(link: Link | None, full_name: str) -> bytes:
-    """The node's /etc/hosts, with its own name at the job's address: the job can bind no other."""
+    """Return the node's /etc/hosts with the host name mapped to the job's address, the only one that it can bind."""
     name = socket.gethostname()
-    return rewrite_hosts(_read("/etc/hosts"), [full_name or name, name], link).encode(errors="surrogateescape")
+    text = os.fsdecode(read_or_empty("/etc/hosts"))
+    return rewrite_hosts(text, [full_name or name, name], link).encode(errors="surrogateescape")
 
 
 def rewrite_hosts(text: str, host_names: list[str], link: Link | None) -> str:
@@ -34,14 +30,12 @@ def rewrite_hosts(text: str, host_names: list[str], link: Link | None) -> str:
 
 
 def loopback_resolvers(resolv_conf: str | None = None) -> list[str]:
-    text = _read("/etc/resolv.conf") if resolv_conf is None else resolv_conf
+    text = os.fsdecode(read_or_empty("/etc/resolv.conf")) if resolv_conf is None else resolv_conf
     servers = []
     for words in map(str.split, text.splitlines()):
-        try:
+        with contextlib.suppress(IndexError, ValueError):
             if words[0] == "nameserver":
                 servers.append(ip_address(words[1]))
-        except (IndexError, ValueError):
-            continue
     # With no server named, or with 0.0.0.0, the C library asks 127.0.0.1.
     local = [str(server) for server in servers if server.is_loopback]
     implied = not servers or any(server.is_unspecified for server in servers)

@@ -1,14 +1,13 @@
-"""Letting jobs through the FORWARD chain, whose policy Docker sets to DROP.
+"""Lets jobs' packets through iptables' FORWARD chain, whose policy Docker sets to DROP.
 
 A packet must pass every table, so an accept in ours cannot override that. Our own table still does the
 isolating. The rules go last, behind DOCKER-USER and all that the site wrote, but before a final reject.
 """
 
 import re
-import shutil
 
 from ..errors import Error
-from ..system import PATH, run_program
+from ..kernel.system import run_program
 from .links import PREFIX
 
 _RULES = tuple(f"{direction} {PREFIX}+ -j ACCEPT" for direction in ("-i", "-o"))
@@ -18,7 +17,7 @@ _CATCH_ALL = re.compile(r"-A FORWARD (-m comment --comment .* )?-j (DROP|REJECT)
 
 
 def missing(listing: str, bridged: bool = False) -> list[list[str]]:
-    """The commands that `iptables -S FORWARD` shows to be needed."""
+    """Return the iptables commands that add our rules where the output of `iptables -S FORWARD` lacks them."""
     rules = [line for line in listing.splitlines() if line.startswith("-A ")]
     end = next((number for number, rule in enumerate(rules) if _CATCH_ALL.match(rule)), len(rules))
     absent = [rule for rule in _RULES + _BRIDGE_RULES * bridged if f"-A FORWARD {rule}" not in rules[:end]]
@@ -26,22 +25,20 @@ def missing(listing: str, bridged: bool = False) -> list[list[str]]:
 
 
 def remove(program: str) -> None:
-    """Safe to repeat."""
-    try:
-        listing = run_program(program, "-w", "-S", "FORWARD")
-    except Error:
-        return  # as in `ensure`
-    for line in listing.splitlines():
+    """Delete those of our rules that are in the FORWARD chain."""
+    for line in (_listing(program) or "").splitlines():
         if (rule := line.removeprefix("-A FORWARD ")) in _RULES + _BRIDGE_RULES:
             run_program(program, "-w", "-D", "FORWARD", *rule.split())
 
 
 def ensure(program: str, bridged: bool) -> None:
-    if not shutil.which(program, path=PATH):
-        return
+    if (listing := _listing(program)) is not None:
+        for command in missing(listing, bridged):
+            run_program(program, "-w", *command)
+
+
+def _listing(program: str) -> str | None:
     try:
-        listing = run_program(program, "-w", "-S", "FORWARD")
+        return run_program(program, "-w", "-S", "FORWARD")
     except Error:
-        return  # no filter table, or one that is not iptables' to manage; `doctor` looks at those
-    for command in missing(listing, bridged):
-        run_program(program, "-w", *command)
+        return None  # no such program, no filter table, or one that iptables cannot manage; `doctor` looks at those

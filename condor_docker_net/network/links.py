@@ -1,4 +1,4 @@
-"""A job's veth, routed or bridged. We count at the host's end, which the job cannot take with it."""
+"""Manages a job's veth pair, routed or bridged. Traffic is counted at the host's end, which outlives the job."""
 
 import contextlib
 import errno
@@ -14,10 +14,10 @@ from typing import Any
 
 from pyroute2 import IPRoute, NetlinkError
 
-from ..errors import Error
-from ..system import read_small, try_write
+from ..errors import Error, explained
+from ..kernel.system import read_small, try_write
 from ..values import Usage
-from . import namespaces, netlink, routing
+from . import namespaces, netlink, routing, sysctls
 
 PREFIX = "cdnet"
 PEER_PREFIX = "cdnin"
@@ -33,19 +33,6 @@ _deleting = threading.Lock()
 _CARRIER_SECONDS = 2
 
 IN6_ADDR_GEN_MODE_NONE = "1"
-
-# A new namespace starts with the kernel's defaults for these; the job should see what the site chose.
-_INHERITED_SYSCTLS = (
-    "core/somaxconn",
-    "ipv4/ip_local_port_range",
-    "ipv4/ip_unprivileged_port_start",
-    "ipv4/ping_group_range",
-    "ipv4/tcp_keepalive_intvl",
-    "ipv4/tcp_keepalive_probes",
-    "ipv4/tcp_keepalive_time",
-    "ipv4/tcp_mtu_probing",
-)
-_SYSCTL = "/proc/sys/net"
 
 
 @dataclass(frozen=True)
@@ -66,13 +53,17 @@ class Link:
         return self.name.replace(PREFIX, IFB_PREFIX, 1)
 
     @property
+    def gateway6(self) -> str | None:
+        return GATEWAY6 if self.address6 else None
+
+    @property
     def peer(self) -> str:
-        """The job's end, for as long as it waits on the host for Docker."""
+        """The name of the job's end while it waits in the host's namespace for Docker."""
         return self.name.replace(PREFIX, PEER_PREFIX, 1)
 
 
 def run_id_of(name: str) -> str | None:
-    """The run that an interface of ours belongs to."""
+    """Return the run id in the name of a job's veth or IFB device, or None for any other interface."""
     match = re.fullmatch(f"(?:{PREFIX}|{IFB_PREFIX})([0-9a-f]{{10}})", name)
     return match[1] if match else None
 
@@ -82,17 +73,9 @@ def exists(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def _explained(operation: str) -> Iterator[None]:
-    try:
-        yield
-    except (NetlinkError, OSError) as error:
-        raise Error(f"cannot {operation}: {error}") from None
-
-
-@contextlib.contextmanager
 def netlink_to(operation: str) -> Iterator[Any]:
-    """pyroute2, for what few jobs need. It cannot be used in the thread of a running event loop."""
-    with _explained(operation), IPRoute(groups=0) as connection:
+    """Yield a pyroute2 connection, for the rarer operations. It cannot be used in a running event loop's thread."""
+    with explained(f"cannot {operation}", also=NetlinkError), IPRoute(groups=0) as connection:
         yield connection
 
 
@@ -102,7 +85,7 @@ def _change(*requests: netlink.Request, tolerated: int = 0) -> None:
 
 def create(link: Link, alias: str, namespace: Path | None, name_there: str = JOB_NAME) -> None:
     """Make the pair and set up the host's end. The job's end goes into the namespace, if there is one yet."""
-    with _explained(f"make the interface {link.name}"), contextlib.ExitStack() as stack:
+    with explained(f"cannot make the interface {link.name}"), contextlib.ExitStack() as stack:
         target = stack.enter_context(namespaces.opened(namespace)) if namespace else None
         mac = _PORT_MAC if link.bridge else _HOST_MAC
         _change(routing.add_veth(link.name, mac, name_there if namespace else link.peer, link.mac, link.mtu, target))
@@ -120,19 +103,19 @@ def create(link: Link, alias: str, namespace: Path | None, name_there: str = JOB
 
 
 def ensure_ifb(link: Link) -> None:
-    with _explained(f"make the interface {link.ifb}"):
+    with explained(f"cannot make the interface {link.ifb}"):
         _change(routing.add_ifb(link.ifb, link.mtu), tolerated=errno.EEXIST)
         _silence_ipv6(link.ifb, enabled=False)
         _change(routing.set_state(link.ifb, up=True))
 
 
 def raise_job_end(link: Link, namespace: Path | None) -> str:
-    """Bring the job's end up as it is, on a bridge. Returns its name."""
+    """Bring a bridged job's end up without an address, wait for the carrier, and return that end's name."""
     name = JOB_NAME if namespace else link.peer
-    with _explained(f"bring up the job's end of {link.name}"), namespaces.inside(namespace):
+    with explained(f"cannot bring up the job's end of {link.name}"), namespaces.inside(namespace):
         _silence_ipv6(name, enabled=False)
         _change(routing.set_state(name, up=True))
-    # A bridge drops a port's packets until the kernel has worked off the news of its carrier.
+    # A bridge drops a port's packets until the kernel has processed the change of its carrier.
     deadline = time.monotonic() + _CARRIER_SECONDS
     while read_small(f"/sys/class/net/{link.name}/operstate") != "up\n" and time.monotonic() < deadline:
         time.sleep(0.005)
@@ -140,13 +123,11 @@ def raise_job_end(link: Link, namespace: Path | None) -> str:
 
 
 def configure_inside(link: Link | None, namespace: Path) -> None:
-    """Make a namespace ready for its job. Without a link it gets loopback alone."""
-    sysctls = {name: read_small(f"{_SYSCTL}/{name}") for name in _INHERITED_SYSCTLS}
-    with _explained("set up the job's namespace"), namespaces.inside(namespace):
-        for name, value in sysctls.items():
-            if value:
-                try_write(f"{_SYSCTL}/{name}", value)
-        _change(routing.set_state("lo", up=True), *(_job_end(link) if link else ()))
+    """Give a namespace the node's sysctls, loopback and, if there is a link, its addresses and routes."""
+    with explained("cannot set up the job's namespace"):
+        sysctls.inherit(namespace)
+        with namespaces.inside(namespace):
+            _change(routing.set_state("lo", up=True), *(_job_end(link) if link else ()))
 
 
 def _job_end(link: Link) -> Iterator[netlink.Request]:
@@ -166,23 +147,23 @@ def _job_end(link: Link) -> Iterator[netlink.Request]:
 
 
 def _silence_ipv6(name: str, *, enabled: bool) -> None:
-    """Autoconfiguration would be charged to an idle job, and let a job advertise itself as our router."""
+    """Turn off IPv6 autoconfiguration, which would be charged to an idle job and let a job pose as our router."""
     settings = {"accept_ra": "0", "addr_gen_mode": IN6_ADDR_GEN_MODE_NONE, "disable_ipv6": "0" if enabled else "1"}
-    if os.path.exists(directory := f"{_SYSCTL}/ipv6/conf/{name}"):
+    if os.path.exists(directory := f"{sysctls.ROOT}/ipv6/conf/{name}"):
         for setting, value in settings.items():
             if not try_write(f"{directory}/{setting}", value):
                 raise Error(f"cannot set {directory}/{setting}")
 
 
 def cut(name: str) -> None:
-    """Stop all traffic, so that the counters are final."""
-    with _explained(f"take down the interface {name}"):
+    """Take an interface down, so that its counters are final."""
+    with explained(f"cannot take down the interface {name}"):
         _change(routing.set_state(name, up=False), tolerated=errno.ENODEV)
 
 
 def delete(*names: str) -> None:
-    """Safe to repeat. The kernel waits as long for many interfaces as for one, so threads share a deletion."""
-    with _explained(f"delete the interface {names[0]}"):
+    """Delete those of the interfaces that exist. Threads share one deletion: many take no longer than one."""
+    with explained(f"cannot delete the interface {names[0]}"):
         if present := list(filter(exists, names)):
             _change(*(routing.set_group(name, _DOOMED_GROUP) for name in present), tolerated=errno.ENODEV)
             with _deleting:
@@ -191,7 +172,7 @@ def delete(*names: str) -> None:
 
 
 def traffic(name: str) -> Usage | None:
-    """What the host's end sent is what the job received."""
+    """Return a job's traffic, or None if its link is gone. What the host's end sent is what the job received."""
     counters = ("tx_bytes", "rx_bytes", "tx_packets", "rx_packets")
     texts = [text for file in counters if (text := read_small(f"/sys/class/net/{name}/statistics/{file}"))]
     return Usage(*map(int, texts)) if len(texts) == len(counters) else None

@@ -1,4 +1,4 @@
-"""Network namespaces: pinning them, and doing something inside."""
+"""Enters network namespaces, and pins them with a bind mount so that they outlive their processes."""
 
 import contextlib
 import errno
@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..hooks import namespace
-from ..hooks.namespace import CLONE_NEWNET
-from ..system import read_small
+from ..kernel import syscalls
+from ..kernel.syscalls import CLONE_NEWNET
+from ..kernel.system import opened as opened
+from ..kernel.system import read_small
 
 NS_GET_USERNS = 0xB701
 MNT_DETACH = 2
@@ -32,20 +33,11 @@ def of_process(pid: int) -> Path:
 
 
 def is_ours(pid: int) -> bool:
-    return identity(f"/proc/{pid}/ns/net") == _NODE
+    return identity(of_process(pid)) == _NODE
 
 
 def is_pinned(path: Path) -> bool:
     return path.exists() and identity(path)[0] == _NODE[0]
-
-
-@contextlib.contextmanager
-def opened(path: str | Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -54,51 +46,54 @@ def _returning() -> Iterator[None]:
         try:
             yield
         finally:
-            namespace.setns(home, CLONE_NEWNET)
+            syscalls.libc("setns", home, CLONE_NEWNET)
 
 
 @contextlib.contextmanager
 def inside(path: Path | None) -> Iterator[None]:
-    """Sockets that this thread opens meanwhile belong to the namespace for good. Never await in here."""
+    """Move this thread into a namespace for the block; sockets opened there stay in it. Never await in the block."""
     if not path:
         yield
         return
     with opened(path) as target, _returning():
-        namespace.setns(target, CLONE_NEWNET)
+        syscalls.libc("setns", target, CLONE_NEWNET)
         yield
 
 
 def make_pinboard(folder: Path) -> None:
-    """A private mount, or each new pin would be passed on to every running job's mount table. Safe to repeat."""
+    """Mount a private tmpfs for pins, if there is none. Otherwise each pin would spread to all jobs' mount tables."""
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if not folder.is_mount() and not any(folder.iterdir()):
-        namespace.libc("mount", b"tmpfs", bytes(folder), b"tmpfs", 0, b"mode=0700", doing=f"mount {folder}")
-        namespace.libc("mount", None, bytes(folder), None, MS_PRIVATE, None, doing=f"mount {folder}")
+        syscalls.libc("mount", b"tmpfs", bytes(folder), b"tmpfs", 0, b"mode=0700", doing=f"mount {folder}")
+        syscalls.libc("mount", None, bytes(folder), None, MS_PRIVATE, None, doing=f"mount {folder}")
 
 
 def remove_pinboard(folder: Path) -> None:
-    """Safe to repeat."""
+    """Unpin all namespaces in the folder, and unmount it if it is mounted."""
     for path in folder.glob("*"):
         unpin(path)
     if folder.is_mount():
-        namespace.unmount(bytes(folder), MNT_DETACH)
+        syscalls.libc("umount2", bytes(folder), MNT_DETACH)
 
 
-def pin(descriptor: int | None, path: Path) -> None:
-    """Keep a namespace, or a new one, alive at `path`: beyond the job's last process, and beyond ours."""
+def new() -> int:
+    """Make a namespace, and return the descriptor that alone keeps it alive."""
+    with _returning():
+        syscalls.libc("unshare", CLONE_NEWNET)
+        return os.open(OWN, os.O_RDONLY)
+
+
+def pin(descriptor: int, path: Path) -> None:
+    """Bind-mount a namespace at `path`, so that it outlives the job and the daemon."""
     unpin(path)
     path.touch(mode=0o400)
-    with _returning():
-        if descriptor is None:
-            namespace.unshare(CLONE_NEWNET)
-        source = OWN if descriptor is None else f"/proc/self/fd/{descriptor}"
-        namespace.bind_mount(source.encode(), bytes(path))
+    syscalls.libc("mount", b"/proc/self/fd/%d" % descriptor, bytes(path), None, syscalls.MS_BIND, None)
 
 
 def unpin(path: Path) -> None:
-    """Safe to repeat. The unlink also takes the mount out of other jobs' copies of the mount table."""
+    """Unmount and delete a namespace's pin, if there is one. The unlink removes it from jobs' mount tables too."""
     try:
-        namespace.unmount(bytes(path), MNT_DETACH)
+        syscalls.libc("umount2", bytes(path), MNT_DETACH)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOENT):
             raise
@@ -106,14 +101,14 @@ def unpin(path: Path) -> None:
 
 
 def owner(descriptor: int) -> int:
-    """A new descriptor for the user namespace that owns a namespace."""
+    """Return a new descriptor for the user namespace that owns a namespace."""
     return fcntl.ioctl(descriptor, NS_GET_USERNS)
 
 
 def unsent_bytes(path: Path, listeners: int) -> int:
-    """What TCP sockets in the namespace, closed ones too, have yet to deliver. `listeners` of them are ours."""
+    """Return the bytes that the namespace's TCP sockets, even closed ones, have yet to deliver."""
     with inside(path):
-        # Reading the tables takes milliseconds even if they are empty.
+        # Reading the tables takes milliseconds even if they are empty, so skip it if only our `listeners` exist.
         counts = "".join(read_small(f"/proc/thread-self/net/{name}") or "" for name in ("sockstat", "sockstat6"))
         if sum(map(int, re.findall(r"TCP6?: inuse (\d+)", counts))) <= listeners:
             return 0

@@ -1,8 +1,6 @@
-"""Netlink's framing, for the few messages that every job or every connection costs.
+"""A minimal netlink client for the hot paths. pyroute2 is several times slower, and needs an event loop per socket."""
 
-pyroute2 serves all else. It is several times slower for a message, and needs an event loop for each socket.
-"""
-
+import contextlib
 import os
 import socket
 import struct
@@ -14,7 +12,6 @@ NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP = 0x1, 0x4, 0x300
 _NLA_TYPE_MASK = 0x3FFF
 _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
-_TIMEOUT_SECONDS = 60
 
 Request = tuple[int, int, bytes]  # type, flags and body
 
@@ -36,7 +33,7 @@ def attributes(data: bytes) -> dict[int, bytes]:
 
 
 def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
-    """Messages and attributes both begin with their length and type."""
+    """Yield the type and payload of each message or attribute. Both begin with their length and type."""
     offset = 0
     while offset + header.size <= len(data):
         length, kind, *_ = header.unpack_from(data, offset)
@@ -45,7 +42,7 @@ def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
 
 
 def change(family: int, requests: Sequence[Request], tolerated: int = 0) -> None:
-    """All in one system call. Raises the first error, other than the `tolerated` one."""
+    """Send the requests in one system call and await their answers. Raise the first errno other than `tolerated`."""
     with _sent(family, [(kind, flags | NLM_F_ACK, body) for kind, flags, body in requests]) as netlink:
         waiting = len(requests)
         while waiting:
@@ -64,16 +61,20 @@ def dump(family: int, kind: int, body: bytes) -> Iterator[tuple[int, bytes]]:
                 yield answer, content
 
 
-def _sent(family: int, requests: Sequence[Request]) -> socket.socket:
+def subscribe(family: int, groups: int) -> socket.socket:
+    """Return a socket that receives the notices of the groups in a bit mask. Reading raises ENOBUFS after a loss."""
+    notices = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, family)
+    notices.bind((0, groups))
+    return notices
+
+
+@contextlib.contextmanager
+def _sent(family: int, requests: Sequence[Request]) -> Iterator[socket.socket]:
     parts = (_HEADER.pack(_HEADER.size + len(b), kind, flags | NLM_F_REQUEST, 0, 0) + b for kind, flags, b in requests)
-    netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family)
-    try:
-        netlink.settimeout(_TIMEOUT_SECONDS)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family) as netlink:
+        netlink.settimeout(60)
         netlink.send(b"".join(parts))
-    except OSError:
-        netlink.close()
-        raise
-    return netlink
+        yield netlink
 
 
 def _check(body: bytes, tolerated: int = 0) -> None:

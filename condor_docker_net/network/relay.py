@@ -14,7 +14,6 @@ MAX_STREAMS = 128
 MAX_DATAGRAM_CLIENTS = 64
 IP_FREEBIND = 15
 _CHUNK = 1 << 16
-_CONNECT_SECONDS = 10
 
 Address = tuple[str, int]
 
@@ -42,17 +41,17 @@ def listen(address: Address, kind: socket.SocketKind, namespace: Path | None) ->
 
 
 class Relays:
-    """One job's relays. The limits are for each job, and each chunk yields, so no job can starve another."""
+    """One job's relays. Each job has its own limits, and each chunk yields to the event loop, so none starves."""
 
     def __init__(self) -> None:
         self.used_ports: set[int] = set()
         self.loopback_listeners = 0  # for TCP; these are the ones inside the job's namespace
         self._tasks: set[asyncio.Task[None]] = set()
-        self._streams = 0
+        self._streams: set[socket.socket] = set()
         self._clients: dict[tuple[Address, Any], tuple[socket.socket, asyncio.Task[None]]] = {}
 
     def serve(self, listener: socket.socket, target: Address) -> None:
-        """Pass all that arrives at `listener`, which is now ours, to `target` in the node's namespace."""
+        """Relay all that arrives at `listener` to `target` in the node's namespace. We close the listener later."""
         stream = listener.type == socket.SOCK_STREAM
         self.loopback_listeners += stream and ip_address(target[0]).is_loopback
         self._start(self._accept(listener, target) if stream else self._forward(listener, target), listener)
@@ -68,6 +67,7 @@ class Relays:
     def _start(self, work: Coroutine[Any, Any, None], owned: socket.socket) -> asyncio.Task[None]:
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
+            self._streams.discard(owned)
             owned.close()
 
         task = asyncio.create_task(work)
@@ -83,19 +83,16 @@ class Relays:
             except OSError:
                 await asyncio.sleep(0.1)
                 continue
-            if self._streams >= MAX_STREAMS:
+            if len(self._streams) >= MAX_STREAMS:
                 client.close()
             else:
-                self._streams += 1
-                self._start(self._splice(client, target), client).add_done_callback(self._stream_ended)
+                self._streams.add(client)
+                self._start(self._splice(client, target), client)
             await asyncio.sleep(0)
-
-    def _stream_ended(self, _: object) -> None:
-        self._streams -= 1
 
     async def _splice(self, client: socket.socket, target: Address) -> None:
         with contextlib.suppress(OSError), _socket(target[0], socket.SOCK_STREAM) as server:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with asyncio.timeout(10):
                 await asyncio.get_running_loop().sock_connect(server, target)
             self.used_ports.add(target[1])
             for end in (client, server):
@@ -114,7 +111,7 @@ class Relays:
             await asyncio.sleep(0)
 
     def _upstream(self, listener: socket.socket, client: Any, target: Address) -> socket.socket:
-        """A socket for each client tells us whose an answer is. The longest idle makes room."""
+        """Return a UDP client's own socket to the target, which identifies its answers. Evict the idlest if full."""
         entry = self._clients.pop((target, client), None)
         if not entry:
             if len(self._clients) >= MAX_DATAGRAM_CLIENTS:

@@ -1,4 +1,4 @@
-"""The routing netlink requests that connect a job. Each docstring has the equivalent `ip` command."""
+"""Builds the rtnetlink requests that connect a job. Each docstring is the equivalent `ip` command."""
 
 import socket
 import struct
@@ -35,7 +35,7 @@ def _family(address: str) -> int:
 
 def add_veth(name: str, mac: str, peer: str, peer_mac: str, mtu: int, namespace: int | None) -> Request:
     """ip link add NAME type veth peer name PEER netns NAMESPACE"""
-    # Left to itself the kernel prepares a queue for each core, and then uses one.
+    # By default the kernel allocates a queue for each core, and then uses only one.
     both = attribute(IFLA_MTU, mtu) + attribute(IFLA_NUM_TX_QUEUES, 1) + attribute(IFLA_NUM_RX_QUEUES, 1)
     place = b"" if namespace is None else attribute(IFLA_NET_NS_FD, namespace)
     other = attribute(VETH_INFO_PEER, _link(peer, attribute(IFLA_ADDRESS, _mac(peer_mac)), both, place))
@@ -89,10 +89,7 @@ def _route(index: int, family: int, length: int, scope: int, way: bytes) -> Requ
 
 
 def add_neighbour(index: int, address: str, mac: str) -> Request:
-    """ip neighbour add ADDRESS lladdr MAC dev INDEX
-
-    A fixed neighbour costs the job no ARP, and is exempt from the node-wide limit on neighbours.
-    """
+    """ip neighbour add ADDRESS lladdr MAC dev INDEX (fixed: it needs no ARP, and escapes the node-wide limit)"""
     header = struct.pack("=B3xiH2x", _family(address), index, NUD_PERMANENT)
     entry = attribute(NDA_DST, ip_address(address).packed) + attribute(NDA_LLADDR, _mac(mac))
     return RTM_NEWNEIGH, _NEW, header + entry

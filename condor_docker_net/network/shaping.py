@@ -1,10 +1,10 @@
-"""Limiting a job's rate, at the node's side of its link.
+"""Limits a job's rate, at the node's end of its link.
 
 A queue can hold back only what an interface sends. So what the job sends is led through an IFB device, which
 gives it back to the link after a queue of its own.
 """
 
-from ..system import run_program
+from ..kernel.system import run_program
 from .links import Link
 
 _BURST_SECONDS = 0.01
@@ -15,7 +15,7 @@ _MIN_QUEUE = 4 * _MIN_BURST
 
 
 def shape(link: Link, megabits: float) -> None:
-    """Safe to repeat, also with another rate; 0 lifts the limit."""
+    """Set the link's rate in both directions, replacing any earlier limit. A rate of 0 lifts the limit."""
     rate = int(megabits * 10**6 / 8)
     burst = max(int(rate * _BURST_SECONDS), _MIN_BURST)
     queue = min(max(int(rate * _QUEUE_SECONDS), _MIN_QUEUE) + burst, 1 << 31)

@@ -1,4 +1,4 @@
-"""Counting a job's traffic at the sockets of its cgroup, for jobs that have no interface of their own.
+"""Counts a job's traffic at the sockets of its cgroup, for jobs that have no interface of their own.
 
 Two eBPF programs add each IP packet to a map. The cgroup keeps the programs alive and they keep the map, so
 all of it outlives the daemon and ends with the cgroup. The programs are a dozen instructions, written out
@@ -10,8 +10,9 @@ import os
 import struct
 from pathlib import Path
 
-from .. import bpf
-from ..errors import Error
+from ..errors import explained
+from ..kernel import bpf
+from ..kernel.system import closing, opened
 from ..values import Usage
 
 BPF_MAP_CREATE, BPF_MAP_LOOKUP_ELEM, BPF_PROG_LOAD = 0, 1, 5
@@ -46,30 +47,28 @@ def _program(map_fd: int, direction: int) -> bytes:
 
 
 def attach(cgroup: Path) -> int:
-    """Count from now on, in a v2 cgroup and all below it. Returns the id of the map."""
-    try:
-        with (
-            bpf.closing(bpf.call(BPF_MAP_CREATE, "4I", BPF_MAP_TYPE_ARRAY, 4, _COUNTERS.size, 1)) as counters,
-            bpf.closing(os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)) as target,
-        ):
-            for direction in (BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS):
-                text = _program(counters, direction)
-                code, no_licence = ctypes.create_string_buffer(text), ctypes.create_string_buffer(1)
-                pointers = ctypes.addressof(code), ctypes.addressof(no_licence)
-                program = bpf.call(BPF_PROG_LOAD, "2I2Q", BPF_PROG_TYPE_CGROUP_SKB, len(text) // 8, *pointers)
-                with bpf.closing(program) as fd:
-                    bpf.attach(target, fd, direction)
-            info = (ctypes.c_uint32 * 2)()  # struct bpf_map_info begins with the type and the id
-            bpf.call(BPF_OBJ_GET_INFO_BY_FD, "2IQ", counters, ctypes.sizeof(info), ctypes.addressof(info))
-            return int(info[1])
-    except OSError as error:
-        raise Error(f"cannot count at the sockets of {cgroup}: {error.strerror}") from None
+    """Start counting in a v2 cgroup and all below it. Return the id of the map that holds the counters."""
+    with (
+        explained(f"cannot count at the sockets of {cgroup}"),
+        closing(bpf.call(BPF_MAP_CREATE, "4I", BPF_MAP_TYPE_ARRAY, 4, _COUNTERS.size, 1)) as counters,
+        opened(cgroup, os.O_RDONLY | os.O_DIRECTORY) as target,
+    ):
+        for direction in (BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS):
+            text = _program(counters, direction)
+            code, no_licence = ctypes.create_string_buffer(text), ctypes.create_string_buffer(1)
+            pointers = ctypes.addressof(code), ctypes.addressof(no_licence)
+            program = bpf.call(BPF_PROG_LOAD, "2I2Q", BPF_PROG_TYPE_CGROUP_SKB, len(text) // 8, *pointers)
+            with closing(program) as fd:
+                bpf.attach(target, fd, direction)
+        info = (ctypes.c_uint32 * 2)()  # struct bpf_map_info begins with the type and the id
+        bpf.call(BPF_OBJ_GET_INFO_BY_FD, "2IQ", counters, ctypes.sizeof(info), ctypes.addressof(info))
+        return int(info[1])
 
 
 def traffic(map_id: int) -> Usage | None:
     key, value = ctypes.c_uint32(0), ctypes.create_string_buffer(_COUNTERS.size)
     try:
-        with bpf.closing(bpf.call(BPF_MAP_GET_FD_BY_ID, "I", map_id)) as counters:
+        with closing(bpf.call(BPF_MAP_GET_FD_BY_ID, "I", map_id)) as counters:
             bpf.call(BPF_MAP_LOOKUP_ELEM, "I4x2Q", counters, ctypes.addressof(key), ctypes.addressof(value))
     except OSError:
         return None

@@ -1,23 +1,22 @@
-"""The node's own network, as far as jobs depend on it."""
+"""Surveys the node's own network: its MTU, address, routes, speed and IPv6."""
 
 import socket
 import sys
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network, ip_network
-from pathlib import Path
 
 from pyroute2 import IPRoute
 
+from ..kernel.system import read_small
 from .links import IFB_PREFIX, PEER_PREFIX, PREFIX
 from .routing import RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTM_DELLINK, RTM_NEWLINK, RTN_UNICAST
 
-RTMGRP_LINK, RTMGRP_IPV4_ROUTE, RTMGRP_IPV6_ROUTE = 0x1, 0x40, 0x400
-_ETHERNET_MTU = 1500
+NOTICES = socket.NETLINK_ROUTE, 0x1 | 0x40 | 0x400  # RTMGRP_LINK, RTMGRP_IPV4_ROUTE and RTMGRP_IPV6_ROUTE
 
 
 @dataclass(frozen=True)
 class Uplink:
-    mtu: int = _ETHERNET_MTU
+    mtu: int = 1500  # Ethernet's
     address: str | None = None
     has_ipv6: bool = False
     routes: tuple[tuple[IPv4Network | IPv6Network, str], ...] = ()  # all but default routes and our own
@@ -59,28 +58,12 @@ def survey() -> Uplink:
         addresses = netlink.addr("dump", index=index, family=family)
         usable = [entry.get("address") for entry in addresses if entry["scope"] == RT_SCOPE_UNIVERSE]
     has_ipv6 = any(entry[0] == socket.AF_INET6 for entry in defaults)
-    return Uplink(
-        limit or link.get("mtu"), next(iter(usable), None), has_ipv6, tuple(routes), _speed(names[index or 0])
-    )
-
-
-def _speed(interface: str) -> int | None:
-    try:
-        speed = int(Path("/sys/class/net", interface, "speed").read_text())
-    except (OSError, ValueError):
-        return None
-    return speed if speed > 0 else None  # virtual cards say -1
-
-
-def change_notices() -> socket.socket:
-    """Receives a notice for each change of a link or route."""
-    notices = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.NETLINK_ROUTE)
-    notices.bind((0, RTMGRP_LINK | RTMGRP_IPV4_ROUTE | RTMGRP_IPV6_ROUTE))
-    return notices
+    speed = int(read_small(f"/sys/class/net/{names[index or 0]}/speed") or 0)  # virtual cards say -1
+    return Uplink(limit or link.get("mtu"), next(iter(usable), None), has_ipv6, tuple(routes), max(speed, 0) or None)
 
 
 def concerns_node(notice: bytes) -> bool:
-    """False for the many notices that our own links cause. Parsing them all would cost more than the links."""
+    """Return False for the many notices that our own links cause. It only peeks, because parsing is too slow."""
     kind = int.from_bytes(notice[4:6], sys.byteorder)
     if kind in (RTM_NEWLINK, RTM_DELLINK):
         return not any(prefix.encode() in notice for prefix in (PREFIX, PEER_PREFIX, IFB_PREFIX))

@@ -1,0 +1,40 @@
+"""Whether this node can count a job. While it cannot, the scheduler is told why, and matches none."""
+
+import asyncio
+
+from ..errors import Error
+from ..logs import log
+from ..settings import config, knobs
+from .lifecycle import Core
+from .node_network import NodeNetwork
+
+
+async def problems(core: Core) -> list[str]:
+    """Return all that keeps the node from taking a job."""
+    node, found = core.node, (text for kind in core.kinds for text in kind.problems(core))
+    if not core.check or core.check.done():
+        core.check = asyncio.create_task(asyncio.to_thread(list, found))
+    try:
+        parts = await asyncio.wait_for(asyncio.shield(core.check), timeout=10)
+    except OSError as error:
+        parts = [f"cannot check the admin's hooks and our own: {error.strerror or 'their file system hangs'}"]
+    journal = node.journal.unreadable.values()
+    return [*node.problems.values(), *journal, *parts, *filter(None, [node.failed_starts.problem])]
+
+
+async def reload(core: Core) -> None:
+    """Read the configuration. Runs under way keep the policy that they began with."""
+    node = core.node
+    async with node.config_lock:
+        try:
+            node.config = await asyncio.to_thread(config.load)
+        except Error as error:
+            node.problems.set("configuration", str(error))
+            return
+        node.settings, errors = knobs.read(node.config.site)
+        log.setLevel("DEBUG" if node.settings.debug else "INFO")
+        log.info("read the configuration")
+        node.problems.set("configuration", "; ".join(errors + core.scheduler.conflicts()))
+        node.warnings.set("knobs", "; ".join(knobs.unknown(node.config.site)))
+        await node.shared(NodeNetwork).survey()
+        await node.shared(NodeNetwork).probe()

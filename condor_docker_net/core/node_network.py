@@ -1,0 +1,96 @@
+"""The node's side of all jobs' networks: its uplink, the firewall, and the way in which jobs enter a namespace."""
+
+import asyncio
+import math
+import time
+from ipaddress import IPv4Network, IPv6Network
+
+from ..docker import engine
+from ..errors import Error
+from ..logs import log
+from ..network import bridges, firewall, forwarding, iptables, probe, uplink
+from ..settings import policy
+from ..settings.config import Config
+from ..settings.knobs import Settings
+from .node import Node
+
+
+def find_way_in(config: Config, settings: Settings) -> tuple[probe.WayIn, str | None]:
+    """Try the ways in. Returns the one that DOCKER_NET_ENTER comes to, and why no job could run here, if so."""
+    way = probe.choose(settings.enter, setuid_disabled=config.is_true("DISABLE_SETUID"))
+    return way, way.problem or policy.serves_no_job(settings, way.docker_has_namespaces, way.reason)
+
+
+class NodeNetwork:
+    def __init__(self, node: Node) -> None:
+        self.uplink, self.firewall, self.way_in = uplink.Uplink(), firewall.Firewall(), probe.WayIn()
+        self.published: dict[str, list[tuple[int, str, int]]] = {}  # by run id, as in firewall.Plan
+        self.bridges: set[str] = set()  # those that jobs have used
+        self.last_address: dict[str | None, str] = {}  # the latest that was given out, by bridge; None for NAT
+        self._node = node
+        self._firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one
+        self._docker_lock = asyncio.Lock()  # or two first jobs would each make our Docker network
+        self._forbidden: set[str] = set()  # the kinds of namespace that were, at the last probe
+        self._probed = 0.0
+
+    @property
+    def gives_ipv6(self) -> bool:
+        return self.uplink.gives_ipv6(self._node.settings.ipv6)
+
+    @property
+    def abilities(self) -> policy.Abilities:
+        way = self.way_in
+        return policy.Abilities("bridge" not in self._node.warnings, way.name != probe.HOST, way.docker_has_namespaces)
+
+    async def survey(self) -> None:
+        """Look at the node's routes again, and adapt the firewall to them."""
+        settings = self._node.settings
+        self.uplink = await asyncio.to_thread(uplink.survey)
+        self._node.problems.set("subnet", "; ".join(self.uplink.clashes(settings.subnet, settings.subnet6)))
+        await self.ensure_firewall()
+
+    async def probe(self, unless_within: float = 0) -> None:
+        """Try the ways in, unless that was done so many seconds ago and no sysctl has changed what is forbidden."""
+        node, settings, forbidden = self._node, self._node.settings, probe.forbidden()
+        if forbidden == self._forbidden and time.monotonic() - self._probed < unless_within:
+            return
+        self._probed = time.monotonic()
+        way, problem = await asyncio.to_thread(find_way_in, node.config, settings)
+        if settings is node.settings:  # otherwise a reload has overtaken us
+            if (way.name, way.reason) != (self.way_in.name, self.way_in.reason):
+                log.info("the way in is %s: %s", way.name, way.reason)
+            self.way_in, self._forbidden = way, forbidden
+            node.problems.set("namespaces", problem)
+
+    async def look_for_better_way(self) -> None:
+        is_second_best = self._node.settings.enter == "auto" and self.way_in.name != probe.PRIVILEGED
+        await self.probe(unless_within=1 if "namespaces" in self._node.problems else 30 if is_second_best else math.inf)
+
+    async def ensure_docker_network(self) -> None:
+        async with self._docker_lock:
+            await asyncio.to_thread(engine.ensure_network)
+
+    async def ensure_firewall(self) -> None:
+        """Put NAT, forwarding and the published ports in place. A failure closes the node."""
+        node = self._node
+        async with self._firewall_lock:
+            subnets: list[IPv4Network | IPv6Network] = [node.settings.subnet]
+            subnets += [node.settings.subnet6] * self.gives_ipv6
+            published = tuple(entry for entries in self.published.values() for entry in entries)
+            # A subnet that overlaps the site's is never used, and must not be walled off.
+            ours = () if "subnet" in node.problems else tuple(map(str, subnets))
+
+            def apply() -> None:
+                closed = [(f"ipv{net.version}", tuple(forwarding.ensure(f"ipv{net.version}"))) for net in subnets]
+                bridged = bridges.among(name for _, names in closed for name in names)
+                if self.firewall.ensure(firewall.Plan(ours, tuple(closed), published, bridged)):
+                    log.info("firewall rules applied")
+                for subnet in subnets:
+                    iptables.ensure("iptables" if subnet.version == 4 else "ip6tables", bool(self.bridges))
+
+            try:
+                await asyncio.to_thread(apply)
+            except (Error, OSError) as error:
+                node.problems.set("firewall", f"cannot set up NAT for jobs: {error}")
+            else:
+                node.problems.set("firewall", None)

@@ -1,1 +1,0 @@
-"""Giving a job its network, and keeping its policy in force."""

@@ -1,1 +1,0 @@
-"""The admin's hooks and device plugins."""

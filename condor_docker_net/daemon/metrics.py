@@ -1,0 +1,102 @@
+"""Prometheus metrics, as a file for node_exporter's textfile collector. It is made anew from the runs under way."""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+
+from .. import __version__, paths
+from ..core import Core, health
+from ..kernel.system import replace_file
+from ..values import Record
+
+PREFIX = "condor_docker_net"
+LABELS = ("job_id", "schedd", "owner", "group", "slot", "mode")  # Prometheus keeps `job` for itself
+
+# By field of Usage: the name, and what it counts.
+COUNTERS = {
+    "network_in": ("network_receive_bytes", "Bytes received"),
+    "network_out": ("network_transmit_bytes", "Bytes sent"),
+    "packets_in": ("network_receive_packets", "Packets received"),
+    "packets_out": ("network_transmit_packets", "Packets sent"),
+    "read_bytes": ("disk_read_bytes", "Bytes read from block devices"),
+    "write_bytes": ("disk_written_bytes", "Bytes written to block devices"),
+    "reads": ("disk_reads", "Read requests to block devices"),
+    "writes": ("disk_writes", "Write requests to block devices"),
+}
+EVENTS = {
+    "runs": ("ended_runs", "Runs that have ended."),
+    "unreported": ("unreported_runs", "Ended runs whose final totals reached only the ledger."),
+    "task_failures": ("task_failures", "Errors in the daemon's background tasks, each of which was restarted."),
+}
+GAUGES = {
+    "memory_peak": ("memory_peak_bytes", "High-water mark of memory, page cache included"),
+    "memory_peak_anon": ("memory_peak_anon_bytes", "Sampled peak of anonymous and shared memory"),
+}
+
+
+def _of_jobs(running: list[Record]) -> Iterator[Metric]:
+    # node_exporter refuses two series with the same labels, so of two runs in one slot the later is shown.
+    records = {_labels(record): record for record in sorted(running, key=lambda record: record.started)}
+    for field, (name, text) in (COUNTERS | GAUGES).items():
+        kind = CounterMetricFamily if field in COUNTERS else GaugeMetricFamily
+        family = kind(f"{PREFIX}_job_{name}", f"{text}, in the job's current run.", labels=LABELS)
+        for labels, record in records.items():
+            if (value := getattr(record.usage, field)) is not None:
+                family.add_metric(labels, value)
+        yield family
+    starts = GaugeMetricFamily(f"{PREFIX}_job_start_time_seconds", "When the run began.", labels=LABELS)
+    for labels, record in records.items():
+        starts.add_metric(labels, record.started)
+    yield starts
+
+
+def _labels(record: Record) -> tuple[str, ...]:
+    job = record.job
+    return str(job), job.global_id.partition("#")[0], job.owner, job.accounting_group, job.slot, record.mode or ""
+
+
+def _of_node(core: Core, running: list[Record], problems: int) -> Iterator[Metric]:
+    ended = core.ended + Counter(task_failures=core.node.tasks.failures)
+    for field, (name, text) in COUNTERS.items():
+        total = ended[field] + sum(getattr(record.usage, field) or 0 for record in running)
+        yield CounterMetricFamily(f"{PREFIX}_{name}", f"{text} by all jobs, ended ones too.", total)
+    yield from (CounterMetricFamily(f"{PREFIX}_{name}", text, ended[key]) for key, (name, text) in EVENTS.items())
+    for name, text, value in (
+        ("healthy", "Whether the node can count a job, and so accepts one.", float(not problems)),
+        ("problems", "Findings that keep jobs away; condor_docker_net doctor names them.", problems),
+        ("warnings", "Findings that do not.", len(core.node.warnings)),
+        ("running_jobs", "Runs under way.", len(running)),
+        ("waiting_records", "Ended runs that are not in the ledger yet.", core.recorder.waiting),
+        ("last_update_time_seconds", "When this file was written; it stays if the daemon stops.", time.time()),
+    ):
+        yield GaugeMetricFamily(f"{PREFIX}_{name}", text, value)
+    yield InfoMetricFamily(f"{PREFIX}_build", "The daemon's version.", {"version": __version__})
+
+
+def _write(path: Path, old: Path, running: list[Record], node: list[Metric]) -> None:
+    if old != path:
+        with contextlib.suppress(OSError):  # it may never have been written
+            old.unlink()
+    if path.parent != paths.METRICS or path.parent.exists():
+        families = [*_of_jobs(running), *node, *ProcessCollector(namespace=PREFIX, registry=None).collect()]
+        replace_file(path, generate_latest(SimpleNamespace(collect=lambda: families)), 0o644)
+
+
+async def keep_current(core: Core) -> None:
+    node, path = core.node, core.node.settings.metrics_dir / paths.METRICS_FILE
+    while True:
+        old, path = path, node.settings.metrics_dir / paths.METRICS_FILE
+        problems, running = len(await health.problems(core)), [run.record() for run in core.running()]
+        try:
+            await asyncio.to_thread(_write, path, old, running, list(_of_node(core, running, problems)))
+            node.warnings.set("metrics", None)
+        except OSError as error:
+            node.warnings.set("metrics", f"cannot write {path}: {error.strerror}; see DOCKER_NET_METRICS_DIR")
+        await asyncio.sleep(min(node.settings.update_interval, 60))

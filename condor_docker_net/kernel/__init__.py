@@ -1,0 +1,1 @@
+"""System calls, processes, BPF and the kernel's small files."""

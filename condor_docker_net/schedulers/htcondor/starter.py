@@ -1,0 +1,80 @@
+"""The part of a run that is HTCondor's own: how to reach its starter, and what the job ad said of earlier runs."""
+
+import os
+from dataclasses import dataclass, field, replace
+
+from ... import attributes, paths
+from ...core import Part, Runs, Verdict
+from ...core.parts import AdminHooks, Ports
+from ...kernel import processes
+from ...values import Usage
+from . import chirp, initial_directory
+
+
+class Starter(Part):
+    name = "htcondor"
+    is_entering = False  # the wrapper has not yet become the job
+
+    @dataclass
+    class Record:
+        ad_digest: str = ""  # tells a repeated prepare hook from one for another job
+        endpoint: chirp.Endpoint | None = None
+        earlier: Usage = field(default_factory=Usage)  # the sums over the job's earlier runs
+        start_date: int | None = None  # unlike NumShadowStarts, this stays when a restarted schedd reconnects
+        fallback: bool = True  # the access point may lack our drop-in
+        stale: list[str] = field(default_factory=list)  # attributes to make undefined unless the run has them now
+        directory: str | None = None  # the job's initial one, unless that is HTCondor's scratch directory
+        job_pid: int | None = None  # of the wrapper that becomes the job
+        unexecutable: str | None = None  # why the prepare hook could not execute the job's program
+
+    record: Record
+
+    def take_as_job(self, pid: int) -> bool:
+        """Note that a wrapper is about to become the job. Returns False if the run has a living one already."""
+        if self.record.job_pid and processes.birth(self.record.job_pid):
+            return False
+        self.record.job_pid, self.is_entering = pid, True
+        self._watch_directory()
+        return True
+
+    def note_hang_up(self, pid: int) -> None:
+        """Note that a wrapper has closed its connection, which it does by its exec or after reporting a failure."""
+        self.is_entering &= pid != self.record.job_pid
+
+    def note_unexecutable(self, reason: str) -> None:
+        self.record.unexecutable = reason
+        self.run.save()
+
+    async def resume(self) -> None:
+        self._watch_directory()
+
+    def _watch_directory(self) -> None:
+        if self.record.directory and self.record.job_pid:
+            spec = self.run.spec
+            initial_directory.watch(self.record.directory, spec.uid, self.record.job_pid, spec.supervisor.pid)
+
+    @classmethod
+    def problems(cls, runs: Runs) -> list[str]:
+        hooks = (paths.LIBEXEC / name for name in ("prepare", "wrapper", "finish"))  # or the starter holds each job
+        return [f"{h} cannot be executed; run condor_docker_net setup" for h in hooks if not os.access(h, os.X_OK)][:1]
+
+    async def publish(self) -> None:
+        """Send the run's attributes to its starter, which adds them to its next update of the job ad."""
+        if not (endpoint := self.record.endpoint):
+            return
+        own, state, record, failure = self.record, self.run.state, self.run.record(), self.run.state.failure
+        printed = self.run.part(AdminHooks).record.printed
+        record = replace(record, details={name: record.details[name] for name in record.details if name not in printed})
+        if "NetworkBandwidth" in record.details:  # `throttle` may lift the limit again
+            own.stale = sorted({*own.stale, "NetworkBandwidth"})
+        extra: dict[str, attributes.Value] = dict.fromkeys(own.stale)
+        extra[attributes.HOLD_REASON] = failure.reason if failure and failure.verdict is Verdict.HOLD else None
+        extra[attributes.RUN_START] = own.start_date
+        extra[attributes.FAILED_STARTS] = (state.failed_starts or None) if failure and failure.at_start else None
+        for service, port in self.run.part(Ports).published.items():
+            extra[service + attributes.HOST_PORT_SUFFIX] = port if state.ended is None else None
+        values: dict[str, attributes.Value]
+        values = {self.node.config.chirp_name(name): value for name, value in printed.items()}
+        values |= attributes.for_job_ad(record, own.earlier, extra, own.fallback)
+        if refused := await chirp.send(endpoint, values):
+            self.run.add_gap(f"the starter refused {refused[0]}; run condor_docker_net doctor on the node")

@@ -1,0 +1,95 @@
+"""HTCondor's configuration on this node."""
+
+import json
+import re
+import shutil
+import sys
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from pathlib import Path
+
+from ..errors import Error
+from ..kernel.system import PATH, run_program
+from ..wire.protocol import HOOK_KEYWORD
+
+
+@dataclass(frozen=True)
+class Config:
+    """Both views have upper-case names, and STARTER.X already in the place of X."""
+
+    site: dict[str, str] = field(default_factory=dict)  # as it would be without our drop-ins
+    effective: dict[str, str] = field(default_factory=dict)
+    version: tuple[int, ...] = ()
+    _matches: dict[object, dict[str, str]] = field(default_factory=dict, compare=False)
+
+    def words(self, name: str) -> list[str]:
+        return re.findall(r"[^\s,]+", self.site.get(name, ""))
+
+    def is_true(self, name: str) -> bool:
+        return self.site.get(name, "").lower() in ("true", "t", "1")
+
+    @cached_property
+    def starter_interval(self) -> int:
+        """Seconds between a starter's updates; 0 if an expression says."""
+        text = self.site.get("STARTER_UPDATE_INTERVAL", "300")
+        return int(text) if text.isdecimal() else 0
+
+    def offered(self, resource: str) -> list[str]:
+        """The ids of a machine resource."""
+        return re.findall(r"[A-Za-z][^\s,]*", self.effective.get(f"MACHINE_RESOURCE_{resource}", ""))
+
+    def chirp_name(self, name: str) -> str:
+        """The name under which the starter takes an attribute."""
+        patterns = re.findall(r"[^\s,]+", self.effective.get("CHIRP_DELAYED_UPDATE_PREFIX", "").lower())
+        return name if any(fnmatchcase(name.lower(), pattern) for pattern in patterns) else "Chirp" + name
+
+    def matching(self, pattern: re.Pattern[str]) -> dict[str, str]:
+        """Return the site's knobs whose names match. The answer is kept, as every hook of every job asks."""
+        if pattern not in self._matches:
+            self._matches[pattern] = {name: value for name, value in self.site.items() if pattern.fullmatch(name)}
+        return self._matches[pattern]
+
+    def site_hooks(self, kind: str) -> list[str]:
+        """The site's knobs that define a starter hook of this kind."""
+        names = (name for name, value in self.site.items() if value and name.endswith(f"_HOOK_{kind}"))
+        return sorted(name for name in names if not name.startswith(f"{HOOK_KEYWORD}_"))
+
+
+def is_installed() -> bool:
+    return shutil.which("condor_version", path=PATH) is not None
+
+
+def load() -> Config:
+    if not is_installed():
+        raise Error("HTCondor is not installed: condor_version is not on the PATH")
+    try:
+        site, effective = json.loads(run_program(sys.executable, "-I", "-m", f"{__package__}.dump"))
+        banner = run_program("condor_version")
+    except Error as error:
+        cause = str(error).removeprefix(f"{sys.executable} failed: ")
+        raise Error(f"cannot read HTCondor's configuration: {cause}") from None
+    version = re.search(r"(\d+)\.(\d+)\.(\d+)", banner)
+    if not version:
+        raise Error(f"cannot tell HTCondor's version from {banner!r}")
+    return Config(_as_starter(site), _as_starter(effective), tuple(map(int, version.groups())))
+
+
+def look_up_path(knob: str, default: Path) -> Path:
+    """Return a knob's value as a path, or the default if the knob is not set or HTCondor is not installed.
+
+    This is for commands that cannot wait the third of a second that `load` takes.
+    """
+    try:
+        text = run_program("condor_config_val", knob)
+    except Error as error:
+        if "Not defined" in str(error) or "is not installed" in str(error):
+            return default
+        raise Error(f"cannot read {knob}: {error}") from None
+    return Path(bare) if (bare := text.strip().strip("\"'").strip()) else default
+
+
+def _as_starter(knobs: dict[str, object]) -> dict[str, str]:
+    values = {name.upper(): str(value).strip() for name, value in knobs.items()}
+    prefix = "STARTER."
+    return values | {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}

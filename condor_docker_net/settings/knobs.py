@@ -1,0 +1,164 @@
+"""The one table of knobs."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
+from typing import Any
+
+from .. import paths
+from ..values import AddressPool, Rule
+from . import parsers
+from .per_job import PerJob, per_job
+
+PREFIX = "DOCKER_NET_"
+CLASS_PREFIX = PREFIX + "CLASS_"
+DEVICE_PREFIX = PREFIX + "DEVICE_"
+_RESERVED_RESOURCES = ("CPU", "CPUS", "DISK", "SWAP", "MEM", "MEMORY", "RAM", "GPUS", "BANDWIDTH", "NAMES")
+MODES = ("nat", "none", "host", "bridge")
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str
+    default: str
+    parse: Callable[[str], Any]
+    help: str
+
+
+def _knob(default: str, parse: Callable[[str], Any], help: str) -> Any:
+    return field(default=parse(default), metadata={"default": default, "parse": parse, "help": help})
+
+
+def _path(default: Path | str, help: str) -> Any:
+    return _knob(str(default), parsers.absolute_path, help)
+
+
+def _policy(default: str, parse: Callable[[str], Any], help: str) -> Any:
+    return _knob(default, per_job(parse), f"by job: {help}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field but the first two is the knob DOCKER_NET_<FIELD>."""
+
+    class_networks: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by resource: the plugin and its arguments
+
+    mode: PerJob[str] = _policy("", parsers.one_of(*MODES), "nat, none, host or bridge; undefined: as the job asks")
+    bridge: PerJob[str] = _policy("", parsers.interface, "the Linux or Open vSwitch bridge for bridge mode")
+    bridge_addresses: PerJob[AddressPool | None] = _policy(
+        "dhcp", parsers.address_pool, "dhcp, or this node's own range, as FIRST-LAST/LENGTH via GATEWAY"
+    )
+    vlan: PerJob[int] = _policy("", parsers.vlan, "a bridged job's VLAN")
+    inbound: PerJob[bool] = _policy("true", parsers.boolean, "whether a job may have ports published")
+    bandwidth: PerJob[float] = _policy("", parsers.rate, "a job's rate each way; undefined: what it requests")
+    default_bandwidth: PerJob[float] = _policy("", parsers.rate, "the rate of a job that requests none")
+    node_bandwidth: float | None = _knob(
+        "auto", parsers.or_auto(parsers.rate), "what the node's jobs can request in all; auto: the uplink's speed"
+    )
+    classes: PerJob[tuple[str, ...]] = _policy(
+        "", parsers.class_names, f"traffic classes, each with its networks in {CLASS_PREFIX}<NAME>"
+    )
+    egress: PerJob[tuple[Rule, ...]] = _policy("", parsers.rules, "rules for where a job may send")
+    quota: PerJob[int] = _policy("", parsers.size, "the bytes that a run may receive and send in all")
+    quota_action: PerJob[str] = _policy(
+        "cut", parsers.one_of("cut", "hold"), "a job that has used its quota is cut off and runs on, or is held"
+    )
+    containers: PerJob[bool] = _policy(
+        "false", parsers.boolean, "whether containers that a vanilla job starts are charged to it, and end with it"
+    )
+    hook_dir: Path = _path("/etc/condor_docker_net/hooks", "where start.d and finish.d are")
+    hook_timeout: float = _knob("30 s", parsers.duration, "time for each hook, and each call of a device plugin")
+    subnet: IPv4Network = _knob(
+        "198.18.0.0/20", parsers.subnet(4, 30), "where jobs' addresses come from; it must overlap no route"
+    )
+    ipv6: bool | None = _knob(
+        "auto", parsers.or_auto(parsers.boolean), "whether jobs get IPv6; auto: if the node has an IPv6 default route"
+    )
+    subnet6: IPv6Network = _knob("fd63:646e:6574::/64", parsers.subnet(6, 96), "where jobs' IPv6 addresses come from")
+    mtu: int | None = _knob("auto", parsers.or_auto(parsers.mtu), "MTU of a job's interface; auto: the default route's")
+    loopback_ports: tuple[int, ...] = _knob(
+        "",
+        parsers.ports,
+        f"TCP and UDP ports on the node's loopback that jobs may reach; {parsers.MAX_LOOPBACK_PORTS} at most",
+    )
+    enter: str = _knob(
+        "auto",
+        parsers.one_of("auto", "privileged", "user"),
+        "how a vanilla job enters its namespace: privileged, or user (through a user namespace); "
+        "auto: the first of these that works, or else the job stays on the node's network",
+    )
+    on_failure: str = _knob(
+        "idle",
+        parsers.one_of("idle", "run"),
+        "a job that cannot be counted goes back to idle, or runs with the gap named",
+    )
+    opt_in: bool = _knob(
+        "false", parsers.boolean, "for a trial: take only jobs with +WantDockerNet = true, and leave the others alone"
+    )
+    debug: bool = _knob("false", parsers.boolean, "whether the daemon logs every request, phase and step of a run")
+    update_interval: float = _knob("15 s", parsers.duration, "time between samples of a job's totals")
+    ledger: Path = _path(paths.NODE_LEDGER, "the node's ledger, on a local disk")
+    ap_ledger: Path = _path(paths.AP_LEDGER, "the access point's ledger, in a folder of its own on a local disk")
+    export_dir: Path = _path(paths.LOCAL_EXPORTS, "the shared folder through which ledgers pass their records on")
+    retention: float | None = _knob(
+        "forever", parsers.retention, "how long ledgers, exports and whois keep a run, such as 90 days or 2 years"
+    )
+    metrics_dir: Path = _path(paths.METRICS, "node_exporter's textfile folder; the default is used if it exists")
+    whois_connections: int = _knob("1,000,000", parsers.count, "how many connections whois keeps; 0 logs none")
+
+
+KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[2:]}
+
+
+def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings, with the default in place of each bad knob, and what is wrong with those."""
+    errors = []
+
+    def take(knobs: Mapping[str, Knob]) -> dict[str, Any]:
+        values = {}
+        for key, knob in knobs.items():
+            if text := config.get(knob.name, "").strip():
+                try:
+                    values[key] = knob.parse(text)
+                except ValueError as error:
+                    errors.append(f"{knob.name} = {text[:200]}: {error}; mend it and run condor_reconfig")
+        return values
+
+    def family(prefix: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+        names = (name for name in sorted(config) if re.fullmatch(prefix + r"\w+", name))
+        return take({name.removeprefix(prefix): Knob(name, "", parse, "") for name in names})
+
+    classes = {name.lower(): networks for name, networks in family(CLASS_PREFIX, parsers.networks).items()}
+    devices = family(DEVICE_PREFIX, parsers.command)
+    for name in sorted(devices):
+        if name in _RESERVED_RESOURCES or not re.fullmatch(r"[A-Z]\w+", name):
+            errors.append(f"{DEVICE_PREFIX}{name} = {' '.join(devices.pop(name))}: expected another name")
+    settings = Settings(classes, devices, **take(KNOBS))
+    for key, used in (("classes", settings.classes.constant), ("egress", class_names(settings.egress.constant))):
+        for name in sorted(set(used or ()) - classes.keys()):
+            errors.append(f"{KNOBS[key].name} = {config[KNOBS[key].name].strip()[:200]}: {undefined_class(name)}")
+    return settings, errors
+
+
+def class_names(rules: tuple[Rule, ...] | None) -> list[str]:
+    return [place for rule in rules or () for place in rule.networks if place.isidentifier()]
+
+
+def undefined_class(name: str) -> str:
+    return f"expected {CLASS_PREFIX}{name[:50].upper()} to list the networks of {name[:50]!r}"
+
+
+def unknown(config: Mapping[str, str]) -> list[str]:
+    """A complaint for each name that looks like one of ours but is not."""
+    names = [knob.name for knob in KNOBS.values()]
+    complaints = []
+    for name in sorted(config):
+        if name.startswith(PREFIX) and not name.startswith((CLASS_PREFIX, DEVICE_PREFIX)) and name not in names:
+            near = difflib.get_close_matches(name, names, n=1, cutoff=0.85)
+            remedy = f"did you mean {near[0]}?" if near else "remove it"
+            complaints.append(f"{name} is not a knob of this version and has no effect; {remedy}")
+    return complaints

@@ -1,0 +1,177 @@
+"""Decides a run's network from the admin's knobs and the job's requests.
+
+The conditions that keep a job off this node are ClassAd expressions, so that the negotiator and the daemon agree.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import classad2
+
+from ..errors import BadRequest, CannotServe
+from ..values import Policy, Rule
+from . import ads, knobs, parsers
+from .knobs import Settings
+from .per_job import PerJob
+
+SERVES = "DockerNetServes"
+FALLBACK = "fallback"
+_MODE = "DockerNetMode"
+_WANTS_VLAN = "isInteger(TARGET.RequestedVLAN) && TARGET.RequestedVLAN >= 1 && TARGET.RequestedVLAN <= 4094"
+_WANTS_INBOUND = "TARGET.InboundConnectivity =?= true"
+_WANTS_ISOLATION = "TARGET.OutboundConnectivity =?= false"
+_REQUESTED_MODE = (
+    f'TARGET.JobUniverse =?= 11 ? "host" : {_WANTS_INBOUND} || {_WANTS_VLAN} ? "bridge" : '
+    f'{_WANTS_ISOLATION} ? "none" : "nat"'
+)
+_IN_DOCKER = "TARGET.WantDocker =?= true || (TARGET.WantDockerImage =?= true && MY.HasDocker =?= true)"
+_DENY_ALL = Rule(False, ("0.0.0.0/0", "::/0"))
+_INTERFACE = "a network interface of its own"
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """The network features that work on this node."""
+
+    bridge: bool = True
+    namespaces: bool = True  # for the jobs that go through the wrapper
+    docker_namespaces: bool = True
+
+    @property
+    def no_namespace(self) -> str:
+        """The ClassAd condition under which a job cannot have a namespace."""
+        return "false" if self.namespaces else f"!({_IN_DOCKER})" if self.docker_namespaces else "true"
+
+
+ALL_WORKS = Abilities()
+
+
+def _needs_interface(settings: Settings) -> str:
+    def is_set(expression: str) -> str:
+        nothing = ", ".join(map(classad2.quote, ("", "0", *parsers.NOTHING)))
+        return f"(isString({expression}) ? !member({expression}, {{{nothing}}}) : (({expression}) ?: 0) != 0)"
+
+    def value(knob: PerJob[Any]) -> str:
+        return knob.expression if knob.constant is None else str(int(bool(knob.constant)))
+
+    requested = f"TARGET.RequestBandwidth > 0 =?= true ? 1 : ({value(settings.default_bandwidth)})"
+    limits = (f"({value(settings.bandwidth)}) ?: ({requested})", value(settings.quota), value(settings.egress))
+    return f'MY.{_MODE} != "host" && (MY.{_MODE} != "nat" || {" || ".join([_WANTS_ISOLATION, *map(is_set, limits)])})'
+
+
+def _refusals(settings: Settings, node: Abilities) -> dict[str, str]:
+    """Map each thing that this node may refuse a job to the ClassAd condition under which it does."""
+
+    def mode_is(*modes: str) -> str:
+        return f"member(MY.{_MODE}, {{{', '.join(map(classad2.quote, modes))}}})"
+
+    vlan = f"int({settings.vlan.expression})"
+    no_bridge = f"isUndefined({settings.bridge.expression})" if node.bridge else "true"
+    no_ports = f'member(toLower({settings.inbound.expression}), {{"false", "no", "off", "0"}})'
+    interface = {} if node.namespaces else {_INTERFACE: f"{node.no_namespace} && {_needs_interface(settings)}"}
+    return interface | {
+        "a bridge": f"{mode_is('bridge')} && {no_bridge}",
+        "InboundConnectivity": f"{_WANTS_INBOUND} && {mode_is('nat', 'none')}",
+        "OutboundConnectivity": f"TARGET.OutboundConnectivity =?= true && {mode_is('none')}",
+        "that RequestedVLAN": f"{_WANTS_VLAN} && ({mode_is('nat', 'none', 'host')} || {vlan} =!= TARGET.RequestedVLAN)",
+        "published ports": f"size(TARGET.ContainerServiceNames) > 0 && ({no_ports} || {mode_is('none')})",
+    }
+
+
+def serves_no_job(settings: Settings, has_namespaces: bool, why_not: str) -> str | None:
+    """Return a problem if the admin's policy needs an interface for every job and none can be made, else None."""
+    deciding = (settings.mode, settings.bandwidth, settings.default_bandwidth, settings.quota, settings.egress)
+    if has_namespaces or any(knob.constant is None and knob.expression != "undefined" for knob in deciding):
+        return None
+    slot = classad2.ClassAd({_MODE: settings.mode.constant or "nat"})
+    if ads.evaluate(_needs_interface(settings), slot, classad2.ClassAd()) is not True:
+        return None
+    return f"the network policy needs an interface for every job, and none can be made: {why_not}"
+
+
+def for_machine_ad(settings: Settings, node: Abilities) -> str:
+    """Return the attributes that START uses. A malformed request matches, so that its job is held with a reason."""
+    mode = f"toLower(({settings.mode.expression}) ?: ({_REQUESTED_MODE}))"
+    serves = " && ".join(f"({needs}) =!= true" for needs in _refusals(settings, node).values())
+    # condor_submit takes RequestedVLAN for a request of the resource "edVLAN", and requires the slot to have it.
+    return f"{_MODE} = {mode}\n{SERVES} = {serves}\nedVLAN = TARGET.RequestedVLAN\n"
+
+
+def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) -> tuple[str, Policy]:
+    """Return a run's mode and policy. The mode is FALLBACK if it should be `nat` but there can be no namespace."""
+
+    def knob(key: str) -> Any:
+        policy: PerJob[Any] = getattr(settings, key)
+        try:
+            return policy.value(slot, ad)
+        except ValueError as error:
+            raise _bad(key, policy, str(error)) from None
+
+    def networks(key: str, name: str) -> tuple[str, ...]:
+        if name not in settings.class_networks:
+            raise _bad(key, getattr(settings, key), knobs.undefined_class(name))
+        return settings.class_networks[name]
+
+    def resolved(rule: Rule) -> Rule:
+        groups = (networks("egress", place) if place.isidentifier() else (place,) for place in rule.networks)
+        return replace(rule, networks=tuple(network for group in groups for network in group))
+
+    for name in ("InboundConnectivity", "OutboundConnectivity"):
+        _request(slot, ad, name, (bool,), parsers.boolean)
+    _request(slot, ad, "RequestedVLAN", (int,), parsers.vlan)
+    requested = _request(slot, ad, "RequestBandwidth", (int, float), parsers.rate)
+    mode = knob("mode") or str(ads.evaluate(_REQUESTED_MODE, slot, ad))
+    knob("inbound")
+    slot[_MODE] = mode
+    for what, needs in _refusals(settings, node).items():
+        if ads.evaluate(needs, slot, ad) is True:
+            raise CannotServe(f"this node does not offer the job {what}")
+    containers = bool(knob("containers"))
+    if mode == "none":
+        return mode, Policy(containers=containers)
+
+    bandwidth = knob("bandwidth")
+    isolated = ads.evaluate(_WANTS_ISOLATION, slot, ad) is True
+    policy = Policy(
+        bandwidth=(requested or knob("default_bandwidth") or 0) if bandwidth is None else bandwidth,
+        quota=knob("quota") or 0,
+        hold_at_quota=knob("quota_action") == "hold",
+        egress=(_DENY_ALL,) if isolated else tuple(map(resolved, knob("egress") or ())),
+        classes={name: networks("classes", name) for name in knob("classes") or ()},
+        containers=containers,
+    )
+    if mode == "bridge":
+        policy = replace(policy, bridge=knob("bridge"), vlan=knob("vlan"), pool=knob("bridge_addresses"))
+    if mode == "nat" and ads.evaluate(node.no_namespace, slot, ad) is True:
+        return FALLBACK, policy
+    return mode, policy
+
+
+def refuse_escape(mode: str, policy: Policy, ad: Any) -> None:
+    """Raise BadRequest if the job asks for another Docker network, where its restrictions would not apply."""
+    wanted = ads.evaluate("TARGET.DockerNetworkType", classad2.ClassAd(), ad)
+    escaped = [f"{mode} mode"] if mode == "none" else policy.restrictions if mode != "host" else []
+    if isinstance(wanted, str) and wanted.lower() not in ("", "nat", "none") and escaped:
+        raise BadRequest(
+            f"DockerNetworkType {wanted[:50]!r} would escape this job's {' and '.join(escaped)}; "
+            "leave docker_network_type out"
+        )
+
+
+def _request(slot: Any, ad: Any, name: str, kinds: tuple[type, ...], parse: Callable[[str], Any]) -> Any:
+    value = ads.evaluate(f"TARGET.{name}", slot, ad)
+    if value is classad2.Value.Undefined:
+        return None
+    try:
+        if type(value) not in kinds:
+            raise ValueError("expected true or false" if bool in kinds else "expected a number")
+        return parse(str(value))
+    except ValueError as error:
+        shown = classad2.quote(value) if isinstance(value, str) else value
+        raise BadRequest(f"{name} = {str(shown)[:100]}: {error}; mend it with condor_qedit") from None
+
+
+def _bad(key: str, policy: PerJob[Any], complaint: str) -> BadRequest:
+    name = knobs.KNOBS[key].name
+    return BadRequest(f"{name} = {policy.expression[:300]}: {complaint}; mend the job attribute that it reads")
