@@ -4,9 +4,16 @@ VENV := .venv
 PYTEST := $(VENV)/bin/pytest
 SOAK_SEED := 1
 SOAK_JOBS := 300
-APT_INSTALL := apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends
+POOLS := 5
+SIDE_BY_SIDE = $(PYTEST) --numprocesses $(POOLS)
+# `test` runs these and `test-rest` all others, so that no test can be left out.
+MAIN_PATH := core and not slow
 
-.PHONY: help demo test test-all test-faults test-vm test-vm-all soak lint docs clean
+# The sandbox takes the same lock, since apt fails when another apt is at work.
+apt_install = DEBIAN_FRONTEND=noninteractive flock /run/condor_docker_net-sandbox-apt.lock \
+    sh -c 'apt-get update && apt-get install --yes --no-install-recommends $(1)'
+
+.PHONY: help demo test test-unit test-rest test-23 test-all test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: bench benchmark-accounting
 .PHONY: packages test-packages
 .NOTPARALLEL:
@@ -17,31 +24,38 @@ help:
 demo: | python  ## run a vanilla and a Docker job on a throwaway pool
 	sandbox/demo
 
-test: lint  ## lint, unit tests, most pool tests on HTCondor 25, and the totals on 23
-	@command -v git >/dev/null || { $(APT_INSTALL) git; }
-	$(PYTEST) -m "not faults and not slow"
-	$(PYTEST) tests/pool --pool 23 -m smoke
+test: | python  ## lint, the unit tests, and the main path on HTCondor 25
+	sandbox/pool build & $(MAKE) lint test-unit; status=$$?; wait $$! && exit $$status
+	$(SIDE_BY_SIDE) -m "not unit and ($(MAIN_PATH))"
 
-test-all: lint  ## all that needs no virtual machine
-	@command -v git >/dev/null || { $(APT_INSTALL) git; }
-	$(PYTEST)
-	$(PYTEST) tests/pool --pool 23 -m core
+test-unit: $(VENV)/ready  ## all that needs no pool, and no root
+	$(PYTEST) -m unit
 
-test-faults: $(VENV)/ready  ## crashes and outages on HTCondor 25, with a short fault run
-	$(PYTEST) tests/pool -m faults
+test-rest: packages  ## all on HTCondor 25 that `test` leaves out
+	@command -v git >/dev/null || $(call apt_install,git)
+	@command -v vagrant >/dev/null || $(call apt_install,vagrant)
+	$(SIDE_BY_SIDE) -m "not unit and not ($(MAIN_PATH))"
+
+test-23: $(VENV)/ready  ## the main path on HTCondor 23
+	$(SIDE_BY_SIDE) tests/pool --pool=23 -m core
+
+test-all: test test-rest test-23  ## all that needs no virtual machine
+
+test-faults: $(VENV)/ready  ## only the crashes and outages, with a short fault run
+	$(SIDE_BY_SIDE) -m faults
 
 test-vm: $(VENV)/ready  ## a short run under systemd and cgroup v2
-	$(PYTEST) tests/pool --pool vm -m smoke
+	$(PYTEST) tests/pool --pool=vm -m smoke
 
-test-vm-all: $(VENV)/ready  ## the main path there, and all that only the virtual machine can show
-	$(PYTEST) tests/pool --pool vm -m "core or vm"
+test-vm-all: packages  ## the main path there, and all that only the virtual machine can show
+	$(PYTEST) --pool=vm -m "core or smoke or vm"
 
-test-packages: packages  ## the .deb in the virtual machine, the RPM as far as Debian can, and the Vagrantfile
-	@command -v vagrant >/dev/null || { $(APT_INSTALL) vagrant; }
-	$(PYTEST) tests/shipping -m packages
+test-packages: packages  ## only the .deb in the virtual machine, the RPM, and the Vagrantfile
+	@command -v vagrant >/dev/null || $(call apt_install,vagrant)
+	$(PYTEST) --pool=vm -m packages
 
 packages: $(VENV)/ready  ## a wheel, a .deb and an RPM, in dist/
-	@command -v rpmbuild >/dev/null || { $(APT_INSTALL) rpm; }
+	@command -v rpmbuild >/dev/null || $(call apt_install,rpm)
 	rm -rf dist
 	$(VENV)/bin/python packaging/make_packages.py dist
 
@@ -66,12 +80,14 @@ clean:  ## take the pool down and remove the development environment
 	sandbox/pool down
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis
 
-$(VENV)/ready: pyproject.toml | python
+$(VENV)/ready: pyproject.toml | python compiler
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable '.[dev]'
 	touch $@
 
-.PHONY: python
+.PHONY: python compiler
+compiler:
+	@test -f "$$(cc -print-file-name=libc.a 2>/dev/null)" || $(call apt_install,gcc libc6-dev)
+
 python:
-	@python3 -c 'import ensurepip' 2>/dev/null || { apt-get update && \
-	    DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-venv ca-certificates; }
+	@python3 -c 'import ensurepip' 2>/dev/null || $(call apt_install,python3-venv ca-certificates)

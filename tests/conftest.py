@@ -1,8 +1,22 @@
+"""Which tests run, in which order, and on which pool."""
+
+import fcntl
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("harness", "headers", "ways")
+
+TESTS = Path(__file__).parent
+POOL_NAME = "DOCKER_NET_SANDBOX_NAME"
+# With -n, each worker's pool has this name and the worker's number.
+WORKER_POOLS = f"{os.environ.get(POOL_NAME) or 'test'}-{os.getpid()}-"
 
 
 def pytest_addoption(parser):
@@ -11,11 +25,47 @@ def pytest_addoption(parser):
     parser.addoption("--soak-seed", type=int, default=1, help="seed of the fault run")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["pool_name"] = WORKER_POOLS + node.gateway.id
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        os.environ[POOL_NAME] = config.workerinput["pool_name"]
+
+
+def pytest_unconfigure(config):
+    """A worker that was interrupted, or crashed, has left its pool up."""
+    if config.pluginmanager.has_plugin("dsession") and os.geteuid() == 0:
+        subprocess.run([sys.executable, TESTS.parent / "sandbox/pool", "down", "--prefix", WORKER_POOLS], check=True)
+
+
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(TESTS / "unit"):
+        item.add_marker("unit")
+    # One worker takes all of a file's tests that share a costly fixture, or that tell one story, in their order.
+    shared = any(definitions[-1].scope == "module" for definitions in item._fixtureinfo.name2fixturedefs.values())
+    if shared or item.path.is_relative_to(TESTS / "shipping"):
+        item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--pool") != "vm":
         elsewhere = [item for item in items if item.get_closest_marker("vm")]
         config.hook.pytest_deselected(items=elsewhere)
         items[:] = [item for item in items if item not in elsewhere]
+    # The shipping tests are the longest, and would leave all other workers waiting at the end.
+    items.sort(key=lambda item: (_is_alone(item), not item.path.is_relative_to(TESTS / "shipping")))
 
 
-pytest.register_assert_rewrite("harness")
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """A test that is marked `alone` runs while all other workers rest."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if _is_alone(item) else fcntl.LOCK_SH)
+        return (yield)
+
+
+def _is_alone(item):
+    return item.get_closest_marker("alone") is not None

@@ -1,8 +1,8 @@
-import contextlib
 import subprocess
 
 import pytest
 from harness import CHECKOUT, GUEST, Pool, sandbox
+from ways import way_in
 
 
 @pytest.fixture(scope="session")
@@ -39,10 +39,8 @@ def pool(running_pool):
     assert "Traceback" not in news
 
 
-@pytest.fixture(params=["user", pytest.param("privileged", marks=pytest.mark.slow)])
+@pytest.fixture(params=["privileged", pytest.param("user", marks=pytest.mark.slow)])
 def either_way_in(request, pool):
-    """Both values of DOCKER_NET_ENTER must pass the same tests."""
-    privileged = request.param == "privileged"
-    knob = pool.configured("DOCKER_NET_ENTER = privileged", setup=True, name="59-way-in")
-    with knob if privileged else contextlib.nullcontext():
+    """The default way in and a user namespace must pass the same tests."""
+    with way_in(pool, request.param):
         yield request.param

@@ -4,16 +4,20 @@ import collections
 import contextlib
 import itertools
 import json
+import re
 import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import headers
 import pytest
+from headers import assert_carried as assert_carried
 
 CHECKOUT = Path(__file__).parents[2]
 SANDBOX = [sys.executable, CHECKOUT / "sandbox/pool"]
+POOL_NAME = "DOCKER_NET_SANDBOX_NAME"
 AGENT = (CHECKOUT / "tests/guest/agent.py").read_text()
 GUEST = "/opt/tests"
 LIBEXEC = "/usr/libexec/condor_docker_net"
@@ -59,19 +63,34 @@ def python(text):
     return f"python3 - <<'PYTHON'\n{text}\nPYTHON\n"
 
 
-def assert_carried(measured, payload):
-    assert payload <= measured <= payload * 1.06
+def fails(command):
+    """Shell text that ends the script if `command` succeeds, or cannot be run at all."""
+    return f"if {command.strip()}; then exit 1; else test $? -lt 126; fi\n"
+
+
+def _strict(script):
+    assert not re.search(r"^\s*! ", script, re.M), f"set -e overlooks a negated command; use fails():\n{script}"
+    return script
 
 
 def sandbox(*arguments, **options):
     return subprocess.run([*SANDBOX, *arguments], **options)
 
 
+def _flattened(entry):
+    """What tests need of a journal entry, under the names of version 1."""
+    if entry["version"] == 1:
+        return entry["run"]
+    spec, parts = entry["run"]["spec"], entry["parts"]
+    cgroup = parts["cgroup"]["path"] or spec["cgroup"]
+    return spec | {"starter": spec["supervisor"][0], "link": parts["link"]["link"], "cgroup": cgroup}
+
+
 class Pool:
     def __init__(self, kind):
         self.kind = kind
         self.is_vm = kind == "vm"
-        self.patience = 600 if self.is_vm else 70
+        self.patience = 600 if self.is_vm else 120
         self._agents = {}
         self._numbers = itertools.count(int(time.time()) % 10**6 * 1000)
 
@@ -84,7 +103,7 @@ class Pool:
             command = [*SANDBOX, "exec", *where, "--", "python3", "-c", AGENT]
             self._agents[user, far] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         agent = self._agents[user, far]
-        agent.stdin.write(json.dumps([script, stdin.decode("latin-1")]).encode() + b"\n")
+        agent.stdin.write(json.dumps([_strict(script), stdin.decode("latin-1")]).encode() + b"\n")
         agent.stdin.flush()
         return subprocess.CompletedProcess(script, *json.loads(agent.stdout.readline()))
 
@@ -107,10 +126,13 @@ class Pool:
     def wait(self, what, probe, seconds=None):
         """The first true result of `probe`."""
         deadline = time.monotonic() + (seconds or self.patience)
-        while not (result := probe()):
-            assert time.monotonic() < deadline, f"gave up waiting for {what}"
-            time.sleep(2 if self.is_vm else 0.1)
-        return result
+        while True:
+            began = time.monotonic()
+            if result := probe():
+                return result
+            assert began < deadline, f"gave up waiting for {what}"
+            # Probes slow down on a busy machine, and must then leave its cores to the pools.
+            time.sleep(2 if self.is_vm else min(0.1 + 4 * (time.monotonic() - began), 1.5))
 
     @contextlib.contextmanager
     def background(self, command, **where):
@@ -122,11 +144,14 @@ class Pool:
 
     @contextlib.contextmanager
     def server(self, address, port):
-        with self.background(f"python3 {GUEST}/server.py {address} {port}"):
+        """On the core that `put` sends from, for the same reason."""
+        with self.background(f"taskset 1 python3 {GUEST}/server.py {address} {port}"):
             self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {port}'"))
             yield
 
     def start_far_server(self):
+        # On a busy machine answers come late, and a probe for a lost tail would send a segment twice.
+        self.sh("sysctl -q net.ipv4.tcp_early_retrans=0", far=True)
         if not self.sh(f"ss -Hltn 'sport = {PORT}'", far=True):
             self.sh(f"setsid python3 {GUEST}/server.py :: {PORT} </dev/null >/dev/null 2>&1 &", far=True)
             self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {PORT}'", far=True))
@@ -161,7 +186,7 @@ class Pool:
         first = self.sh(
             f"mkdir {folder}; cd {folder}; cat >job.sh; chmod +x job.sh; printf '%s\\n' {submit_file} >job.sub\n"
             "condor_submit -terse job.sub",
-            stdin=f"#!/bin/sh\nset -e\n{script}\n".encode(),
+            stdin=f"#!/bin/sh\nset -e\n{_strict(script)}\n".encode(),
             user=user,
         )
         jobs = [Job(self, int(first.split(".")[0]), proc, folder, user) for proc in range(count)]
@@ -172,20 +197,23 @@ class Pool:
         return self.submit(script, universe, **options).succeeded()
 
     def ads(self, command):
-        return json.loads(self.sh(f"{command} -json") or "[]")
+        return headers.loads(self.sh(f"{command} -json") or "[]")
 
     def ledger(self, where="1", path=LEDGER, table="runs"):
         query = (
             "import json, sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.row_factory = sqlite3.Row;"
             "print(json.dumps([dict(row) for row in db.execute(sys.argv[2])]))"
         )
-        return json.loads(self.sh(shlex.join(["python3", "-c", query, path, f"SELECT * FROM {table} WHERE {where}"])))
+        select = f"SELECT * FROM {table} WHERE {where}"
+        return headers.loads(self.sh(shlex.join(["python3", "-c", query, path, select])))
 
     def status(self):
         return json.loads(self.sh("condor_docker_net status --json"))
 
     def machine(self):
-        return (self.ads("condor_status -constraint 'DynamicSlot =!= true'") or [{}])[0]
+        """Empty until the collector is up, and has the ad."""
+        text = self.attempt("condor_status -constraint 'DynamicSlot =!= true' -json").stdout
+        return (headers.loads(text.strip() or "[]") or [{}])[0]
 
     def wait_healthy(self):
         def healthy():
@@ -242,7 +270,7 @@ class Pool:
         self.wait("its answer", lambda: not self.attempt("condor_docker_net status").returncode)
 
     @contextlib.contextmanager
-    def daemon_down(self):
+    def daemon_down(self, wait_healthy=True):
         if self.is_vm:
             units = "condor_docker_net.service condor_docker_net.socket condor_docker_net-driver.socket"
             off, on = f"systemctl stop {units}", f"systemctl start {units}"
@@ -251,7 +279,10 @@ class Pool:
         with self.changed(off, on):
             self.wait("the daemon to stop", lambda: not self.daemon_pid())
             yield
-        self.wait_healthy()
+        if wait_healthy:
+            self.wait_healthy()
+        else:
+            self.sh(f"python3 {GUEST}/ask.py health")
 
     def power_cycle(self):
         boot = self.sh("sync; cat /proc/sys/kernel/random/boot_id")
@@ -287,7 +318,7 @@ class Job:
     def ad(self):
         """From the queue, or else from the history."""
         script = f'ad=$(condor_q {self.id} -json); printf %s "${{ad:-$(condor_history {self.id} -limit 1 -json)}}"'
-        return (json.loads(self.pool.sh(script).strip() or "[]") or [{}])[0]
+        return (headers.loads(self.pool.sh(script).strip() or "[]") or [{}])[0]
 
     def wait(self, what, condition, held_is_fine=False):
         def probe():
@@ -336,7 +367,7 @@ class Job:
     def journal(self):
         def probe():
             texts = self.pool.attempt("for f in /run/condor_docker_net/journal/*; do cat $f; echo; done").stdout
-            runs = (json.loads(line)["run"] for line in texts.splitlines() if line)
+            runs = (_flattened(json.loads(line)) for line in texts.splitlines() if line)
             return next((r for r in runs if (r["job"]["cluster"], r["job"]["proc"]) == (self.cluster, self.proc)), None)
 
         return self.pool.wait(f"the run of job {self.id}", probe)

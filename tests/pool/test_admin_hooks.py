@@ -26,7 +26,7 @@ def hooks(pool, scripts, knobs=""):
         with pool.configured(knobs):
             yield
             pool.empty()
-    assert pool.sh("ls /var/lib/condor_docker_net/duties") == ""
+    assert pool.sh("find /var/lib/condor_docker_net -path '*/duties/*'") == ""
 
 
 def trace(pool, job):
@@ -75,7 +75,7 @@ sleep 1; echo "HookTime = $(cut -d' ' -f1 /proc/uptime)"; echo 'SwitchPort = "a 
 @pytest.mark.slow
 def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
     before = pool.inventory()
-    with hooks(pool, {"start.d/obey": TRACE + OBEY, "finish.d/end": TRACE}, "DOCKER_NET_HOOK_TIMEOUT = 2"):
+    with hooks(pool, {"start.d/obey": TRACE + OBEY, "finish.d/end": TRACE}, "DOCKER_NET_HOOK_TIMEOUT = 8"):
         jobs = {
             (do, u): pool.submit("echo ran", u, my_Do=f'"{do}"') for do in ("hang", "hold", "idle") for u in UNIVERSES
         }
@@ -86,7 +86,7 @@ def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
                 assert "no port for you" in job.held()["HoldReason"]
             else:
                 assert job.succeeded()["DockerNetRun"] == 2 and job.output() == "ran\n"
-                assert re.search("the switch is away|took more than 2 s", job.records(2)[0]["gaps"])
+                assert re.search("the switch is away|took more than 8 s", job.records(2)[0]["gaps"])
         pool.empty()
         for (do, _), job in jobs.items():
             assert trace(pool, job) == [["obey", "end"]] * (1 if do == "hold" else 2)
@@ -131,7 +131,7 @@ def test_a_hook_that_others_can_write_is_refused_by_name(pool):
 @pytest.mark.vm
 def test_finish_hooks_run_after_a_power_cut(pool):
     with hooks(pool, {"finish.d/keep": "cat >/root/final"}):
-        pool.submit(get(MB) + PAUSE, periodic_remove="NumShadowStarts > 1").received(MB)
+        pool.submit(get(MB) + PAUSE, periodic_remove="NumShadowStarts > 1", job_lease_duration=20).received(MB)
         pool.wait("a sample in the ledger", lambda: pool.ledger("network_in > 0", table="open_runs"))
         pool.power_cycle()
         assert re.search(

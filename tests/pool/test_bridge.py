@@ -4,7 +4,7 @@ import contextlib
 import re
 
 import pytest
-from harness import IDLE, MB, PAUSE, assert_carried, get, put, python
+from harness import IDLE, MB, PAUSE, assert_carried, fails, get, put, python
 
 FAR = "198.51.100.2"
 WHO = f"echo who | busybox nc {FAR} 5001\n"
@@ -121,7 +121,7 @@ def test_a_job_on_the_vlan_that_it_requests(pool, kind):
     pool.sh("systemctl start openvswitch-switch" if kind == "ovs" else ":")
     with site_network(pool, kind, vlan=7), pool.configured(knobs):
         jobs = [pool.submit(WHO + get(2 * MB, FAR), universe, my_RequestedVLAN=7) for universe in ("vanilla", "docker")]
-        elsewhere = pool.submit(f"! busybox nc -w 5 {FAR} 5001", my_RequestedVLAN=8)
+        elsewhere = pool.submit(fails(f"busybox nc -w 5 {FAR} 5001"), my_RequestedVLAN=8)
         for job in jobs:
             ad = job.succeeded()
             assert (ad["NetworkVLAN"], ad["NetworkAddress"]) == (7, job.output().strip())

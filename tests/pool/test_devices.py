@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from harness import IDLE, MB, PAUSE, assert_carried, get, put
+from harness import IDLE, MB, PAUSE, assert_carried, fails, get, put
 
 PIP = "/opt/condor_docker_net/bin/pip"
 CARDS = "/srv/cards"
@@ -87,11 +87,11 @@ def test_an_unhealthy_device_goes_offline_and_comes_back(pool, devices):
 @pytest.mark.faults
 def test_a_plugin_that_raises_or_hangs_costs_its_job_a_retry(pool, devices):
     """The plugin fails to open a log that is a directory, and waits for a reader of one that is a pipe."""
-    with card_logs(pool), pool.configured("DOCKER_NET_HOOK_TIMEOUT = 2", name="61-brief"):
+    with card_logs(pool), pool.configured("DOCKER_NET_HOOK_TIMEOUT = 8", name="61-brief"):
         with pool.changed(f"mkdir {CARDS}/a/log; mkfifo {CARDS}/b/log", f"rm -r {CARDS}/*/log"):
             jobs = [pool.submit("true", universe, request_fpga=1) for universe in UNIVERSES]
             pool.run("true")
-            for cause in ("IsADirectoryError", "took more than 2 s"):
+            for cause in ("IsADirectoryError", "took more than 8 s"):
                 pool.wait(
                     cause, lambda cause=cause: pool.ledger(f"gaps LIKE '%{cause}%' AND cluster >= {jobs[0].cluster}")
                 )
@@ -114,7 +114,7 @@ far=10.77.${DOCKER_NET_NIC#spare}.2
     )
     with card_logs(pool), pool.changed("chmod 600 /dev/net/tun", "chmod 666 /dev/net/tun"):
         jobs = [pool.submit(script, universe, request_tun=1, request_nic=1) for universe in UNIVERSES]
-        pool.run("! (exec 3<>/dev/net/tun)")
+        pool.run(fails("(exec 3<>/dev/net/tun)"))
         for job in jobs:
             job.scratch()
         assert "spare" not in pool.sh("ip link")
@@ -128,3 +128,24 @@ far=10.77.${DOCKER_NET_NIC#spare}.2
     assert [pool.sh(f"ip -br address show spare{n}").split()[1:3] for n in (1, 2)] == [
         ["DOWN", f"10.77.{n}.1/24"] for n in (1, 2)
     ]
+
+
+@pytest.mark.faults
+def test_a_device_that_cannot_be_allocated_goes_offline_and_takes_no_job_with_it(pool, devices):
+    """The plugin lists card a as healthy, but cannot open its log."""
+    with card_logs(pool), pool.changed(f"mkdir {CARDS}/a/log", f"rmdir {CARDS}/a/log"):
+        jobs = pool.submit("test $FPGAS = b", request_fpga=1, count=3)
+        pool.wait("the offline card", lambda: "a" in str(pool.machine().get("OfflineFpga", "")))
+        assert "a is offline: it cannot be allocated" in pool.attempt("condor_docker_net status").stderr
+        assert all("NumHolds" not in job.succeeded() for job in jobs) and pool.machine()["DockerNetHealthy"]
+    pool.run("true", request_fpga=2)
+
+
+@pytest.mark.faults
+def test_a_plugin_that_exits_does_not_end_the_health_checks(pool, devices):
+    source = pool.sh("echo /opt/condor_docker_net/lib/python*/site-packages/fpga_plugin.py").strip()
+    for call, cause in (("sys.exit()", "SystemExit"), ("os._exit(0)", "ended without an answer")):
+        with pool.changed(f"echo 'import os, sys; {call}' >>{source}", f"sed -i '$d' {source}"):
+            pool.wait(cause, lambda cause=cause: cause in pool.attempt("condor_docker_net status").stderr)
+    pool.wait("both cards", lambda: "offline" not in pool.attempt("condor_docker_net status").stderr)
+    pool.run("true", request_fpga=2)

@@ -1,20 +1,13 @@
 """When the node cannot count, it says why, and no job suffers or runs uncounted."""
 
+import contextlib
 import json
 
 import pytest
-from harness import IDLE, LIBEXEC, MB, PAUSE, assert_carried, get
+from harness import CONFIG_D, LIBEXEC, MB, PAUSE, assert_carried, get
+from ways import assert_waiting
 
-
-def assert_waiting(pool, *jobs):
-    """Sit out two negotiation cycles, which would have matched them."""
-    cycle = "grep 'Started Negotiation Cycle' /var/log/condor/NegotiatorLog | tail -n 1"
-    for _ in range(2):
-        last = pool.sh(cycle)
-        pool.wait("a negotiation cycle", lambda last=last: pool.sh(cycle) != last)
-    for job in jobs:
-        ad = job.ad()
-        assert (ad["JobStatus"], ad.get("NumJobStarts", 0)) == (IDLE, 0)
+from condor_docker_net.install.dropins import REMOVAL, REMOVAL_NAME
 
 
 @pytest.mark.core
@@ -153,17 +146,6 @@ def test_a_docker_job_that_we_cannot_connect_goes_back_to_idle(pool):
     pool.sh("docker container prune -f")
 
 
-@pytest.mark.vm  # the limit is not confined to the native sandbox
-@pytest.mark.parametrize("kind", ["net", "user"])
-def test_forbidden_namespaces_are_named(pool, kind):
-    name = f"user.max_{kind}_namespaces"
-    with pool.changed(f"sysctl {name}=0", f"sysctl {name}={pool.sh(f'sysctl -n {name}')}"):
-        pool.wait_problem(name)
-        assert ("privileged" in pool.attempt("condor_docker_net doctor").stdout) == (kind == "user")
-        assert_waiting(pool, job := pool.submit(get(MB)))
-    assert_carried(job.succeeded()["NetworkIn"], MB)
-
-
 @pytest.mark.parametrize(
     ("name", "text", "knob"),
     [
@@ -176,3 +158,89 @@ def test_setup_refuses_by_name_what_it_cannot_preserve(pool, name, text, knob):
         done = pool.attempt("condor_docker_net setup")
         assert done.returncode == 1 and f": {knob} " in done.stderr
         pool.wait_problem(knob)
+
+
+def assert_unmatched(pool, *jobs):
+    assert_waiting(pool, *jobs)
+    assert [job.ad().get("NumShadowStarts", 0) for job in jobs] == [0] * len(jobs)
+
+
+def wait_for_start(pool, text):
+    pool.sh("condor_reconfig")
+    starts = "condor_status -constraint 'DynamicSlot =!= true' -af:r Start"
+    pool.wait(f"{text} in START", lambda: {text in line for line in pool.sh(starts).splitlines()} == {True})
+
+
+NOT_BOB = 'TARGET.Owner != "bob"'
+ALSO_ON_23 = [pytest.mark.core, pytest.mark.slow]
+
+
+@contextlib.contextmanager
+def site_start(pool, name, text):
+    """The site's own START, which keeps bob out."""
+    try:
+        with pool.configured(text.format(NOT_BOB), name=name):
+            wait_for_start(pool, NOT_BOB)
+            yield
+    finally:
+        wait_for_start(pool, "DockerNet")
+
+
+@pytest.fixture
+def slots(request, pool):
+    """HTCondor 23 gives the two kinds different Requirements."""
+    static = "SLOT_TYPE_1 = cpus=1\nSLOT_TYPE_1_PARTITIONABLE = false\nNUM_SLOTS_TYPE_1 = 2"
+    with pool.restarted_with(static) if request.param == "static" else contextlib.nullcontext():
+        yield
+
+
+def test_no_job_matches_while_a_later_file_replaces_start(pool):
+    with site_start(pool, "zz-test", "START = {}"):
+        pool.wait_problem("START is set after")
+        assert_unmatched(pool, job := pool.submit(get(MB)))
+    assert job.succeeded()["NumShadowStarts"] == 1
+
+
+@pytest.mark.parametrize(
+    ("slots", "name", "text"),
+    [
+        pytest.param("partitionable", "60-test", "SLOT_TYPE_1_START = {}", id="type", marks=ALSO_ON_23),
+        pytest.param("static", "zz-test", "SLOT_TYPE_1_START = {}", id="static", marks=ALSO_ON_23),
+        pytest.param("partitionable", "60-test", "STARTD.START = {}", id="startd"),
+        pytest.param("partitionable", "zz-test", "SLOT_TYPE_1_START = true\nSTARTD.SLOT_TYPE_1_START = {}", id="both"),
+        pytest.param("partitionable", "zz-test", "STARTD.START = {}\nSLOT_REQUIREMENTS_CLAUSES =", id="no-clauses"),
+    ],
+    indirect=["slots"],
+)
+def test_a_slot_with_its_own_start_matches_only_jobs_that_the_node_will_take(pool, slots, name, text):
+    with site_start(pool, name, text):
+        unwanted = pool.submit("true", user="bob")
+        unserved = pool.submit("true", my_InboundConnectivity="true")
+        with pool.daemon_down():
+            pool.wait_problem("does not answer")
+            assert_unmatched(pool, job := pool.submit(get(MB)))
+        ad = job.succeeded()
+        assert_carried(ad["NetworkIn"], MB)
+        assert ad["NumShadowStarts"] == 1
+        assert_unmatched(pool, unwanted, unserved)
+        pool.empty()
+
+
+@pytest.mark.parametrize("slots", ["partitionable", "static"], indirect=True)
+def test_a_removal_closes_a_slot_with_its_own_start(pool, slots):
+    with site_start(pool, "zz-test", "SLOT_TYPE_1_START = {}"):
+        with pool.changed("true", f"rm {CONFIG_D}/{REMOVAL_NAME}; condor_reconfig"):
+            pool.write(f"{CONFIG_D}/{REMOVAL_NAME}", REMOVAL)
+            pool.sh("condor_reconfig")
+            pool.wait("the closed node", lambda: pool.machine().get("DockerNetRemoving"))
+            assert_unmatched(pool, job := pool.submit("true"))
+        assert job.succeeded()["NumShadowStarts"] == 1
+
+
+def test_the_gate_does_not_open_a_drained_slot(pool):
+    with site_start(pool, "zz-test", "STARTD.START = {}\nSLOT_REQUIREMENTS_CLAUSES ="):
+        machine = pool.machine()["Name"]
+        with pool.changed(f"condor_drain {machine}", f"condor_drain -cancel {machine}"):
+            pool.wait("the draining", lambda: pool.machine()["State"] == "Drained")
+            assert set(pool.sh("condor_status -af:r Requirements").split()) == {"false"}
+        pool.run("true")

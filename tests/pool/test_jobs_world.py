@@ -1,21 +1,13 @@
 """A job does not notice the plugin."""
 
-import contextlib
 import ipaddress
 import re
 
 import pytest
-from harness import CONFIG_D, MB, PAUSE, RUNNING, assert_carried, both_universes, get, put, python
+from harness import MB, PAUSE, RUNNING, assert_carried, both_universes, get, put, python
+from ways import stock_starters
 
 CHIRP = "/usr/libexec/condor/condor_chirp"
-
-
-@contextlib.contextmanager
-def stock_starters(pool):
-    """Each starter reads the configuration anew, so jobs that start meanwhile know nothing of us."""
-    dropin = f"{CONFIG_D}/99-condor_docker_net-"
-    with pool.changed(f"mv {dropin}* /root", f"mv /root/99-condor_docker_net-* {CONFIG_D}"):
-        yield
 
 
 @pytest.mark.core
@@ -61,7 +53,6 @@ END""",
     assert ours == stock and ad["ExitCode"] == stock_ad["ExitCode"] == 3
 
 
-@pytest.mark.parametrize("either_way_in", ["user", "privileged"], indirect=True)  # not slow: CI tries both here
 def test_a_short_job_is_exact_and_restarts_in_the_same_namespace(pool, either_way_in):
     job = pool.submit(
         get(5 * MB) + 'readlink /proc/self/ns/net >>steps; test "$(wc -l <steps)" = 2 || exit 85; uniq steps',
@@ -231,11 +222,14 @@ def test_ipv6_connects_at_once_and_the_node_keeps_its_advertised_route(pool):
     )
     advertised = "ip -6 route show default proto ra"
     as_booted = "sysctl net.ipv6.conf.all.forwarding=0 net.ipv6.conf.eth0.accept_ra=1"
-    with pool.changed(as_booted, "ip -6 route flush default"), pool.background(router, far=True):
+    # The node drops the route as soon as its router answers a neighbour solicitation as a mere host.
+    routing = pool.changed(*(f"sysctl net.ipv6.conf.eth0.forwarding={value}" for value in (1, 0)), far=True)
+    with routing, pool.changed(as_booted, "ip -6 route flush default"), pool.background(router, far=True):
         pool.wait("the advertisement", lambda: pool.sh(advertised))
         pool.wait("IPv6 forwarding", lambda: pool.sh("sysctl -n net.ipv6.conf.all.forwarding") == "1\n")
         with pool.changed("ip route del default", "ip route add default via 192.0.2.2"):  # an IPv6-only site
             script = "echo who | busybox nc -w 1 2001:db8:1::2 5001\n" + get(5 * MB, "2001:db8:1::2")
+            pool.run("busybox ip -6 route | grep '^fe80::1 dev eth0'", "docker")  # which Docker has before the gateway
             for job in [pool.submit(script, universe) for universe in ("vanilla", "docker")]:
                 assert_carried(job.succeeded()["NetworkIn"], 5 * MB)
                 assert ipaddress.ip_address(job.output().strip()) in ipaddress.ip_network("2001:db8:1::/64")

@@ -58,7 +58,7 @@ def test_the_nodes_of_a_parallel_job_reach_each_other(pool):
     dedicated = (
         'DedicatedScheduler = "DedicatedScheduler@$(FULL_HOSTNAME)"\nSTARTD_ATTRS = $(STARTD_ATTRS) DedicatedScheduler'
     )
-    with pool.configured(dedicated + "\nUNUSED_CLAIM_TIMEOUT = 1", setup=True):
+    with pool.configured(dedicated, setup=True):
         job = pool.submit(
             python("""
 import os, socket, time
@@ -75,6 +75,7 @@ else:
         )
         ad = job.succeeded()
         pool.sh("condor_vacate -fast")  # the dedicated scheduler keeps its claims
+        pool.wait("free slots", lambda: not pool.sh("condor_status -constraint DynamicSlot -af Name"))
     for record in job.records(2):
         assert record["mode"] == "host"
         assert_carried(record["network_in"], 5 * MB)

@@ -38,6 +38,7 @@ def more_hosts(pool):
         yield
 
 
+@pytest.mark.alone
 def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_not_held_back(pool):
     assert pool.machine()["TotalBandwidth"] == int(pool.sh("cat /sys/class/net/eth0/speed"))
     cases = [("vanilla", 10), ("docker", 10), ("docker", 100), ("vanilla", 1000)]
@@ -59,11 +60,13 @@ def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_n
         print(megabits, rates(job, size))
         assert rates(job, size) == pytest.approx([megabits] * 2, rel=0.1)
         assert (ad["NetworkBandwidth"], ad["DockerNetGaps"]) == (megabits, "")
-        assert size <= ad["NetworkIn"] <= size * 1.1 and size <= ad["NetworkOut"] <= size * 1.1  # with the other's ACKs
+        assert_carried(ad["NetworkIn"], size)
+        assert_carried(ad["NetworkOut"], size)
     greedy.succeeded()
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_root_throttles_a_running_job_and_lifts_the_limit(pool):
     job = pool.submit((PAUSE + both_ways(20 * MB)) * 2)
     job.scratch()
@@ -97,7 +100,7 @@ def test_classes_add_up_and_egress_rules_hold_through_a_flush(pool, more_hosts):
         flushed.wait("its upload", lambda ad: (ad.get("NetworkOut") or 0) > 6 * MB)
         link = flushed.journal()["link"]["name"]
         pool.sh(f"nft delete table netdev {link}")
-        pool.wait("the table", lambda: link in pool.sh("nft list tables"), seconds=pool.patience / 14)
+        pool.wait("the table", lambda: link in pool.sh("nft list tables"))
         flushed.resume()
         ads.append(flushed.succeeded())
     for ad, times in zip(ads, (1, 1, 2), strict=True):

@@ -9,6 +9,7 @@ import sysconfig
 from types import SimpleNamespace
 
 import debian
+import headers
 import pytest
 from harness import MB, PAUSE, MiB, assert_carried, get, put, spike, write_direct
 
@@ -22,14 +23,14 @@ TOTALS = (
 
 
 def qacct(pool, options, user="bob"):
-    return json.loads(pool.sh(f"condor_qacct {options} --json", user=user))
+    return headers.loads(pool.sh(f"condor_qacct {options} --json", user=user))
 
 
 def settled(pool, job, count=1):
     """The job's runs, once both the access point and the node have told of them."""
 
     def probe():
-        runs = json.loads(pool.attempt(f"condor_qacct -j {job.id} --json", user="bob").stdout or "[]")
+        runs = headers.loads(pool.attempt(f"condor_qacct -j {job.id} --json", user="bob").stdout or "[]")
         return runs if len(runs) >= count and all(run["DockerNetSource"] == "ad+node" for run in runs) else None
 
     return pool.wait(f"job {job.id} in the ledger", probe)
@@ -42,7 +43,7 @@ def jobs(running_pool):
     group = f"physics{pool.sh('date +%s').strip()}"  # a pool that stays up has earlier runs in its ledger
     work = get(5 * MB) + write_direct(8) + spike(60) + python_seconds(1.2) + f"head -c {MB} /dev/zero >result; exit 3"
     submit = {"transfer_input_files": "/tmp/input"}
-    evicted = pool.submit(f"grep -qx 'NumShadowStarts = 2' .job.ad && {get(4 * MB)}" + get(2 * MB) + PAUSE, **submit)
+    evicted = pool.submit(f"grep -qx 'NumShadowStarts = 1' .job.ad || {get(4 * MB)}" + get(2 * MB) + PAUSE, **submit)
     plain = pool.submit(work, batch_name=NAME, accounting_group=f"{group}.cms", **submit)
     docker = pool.submit(put(2 * MB) + "sleep 1", "docker", user="bob", accounting_group=group)
     # When the node holds a job, HTCondor drops the last update.
@@ -50,7 +51,8 @@ def jobs(running_pool):
     evicted.received(2 * MB)
     evicted.scratch()
     pool.sh(f"condor_vacate_job {evicted.id}")
-    evicted.wait("its second run", lambda ad: ad.get("DockerNetRun") == 2 and (ad.get("NetworkIn") or 0) > 4 * MB)
+    # A shadow that finds its claim gone uses up a number without a run.
+    evicted.wait("its second run", lambda ad: ad.get("DockerNetRun", 0) > 1 and (ad.get("NetworkIn") or 0) > 4 * MB)
     pool.sh(f"condor_rm {evicted.id}")
     held.held()
     pool.sh(f"condor_rm {held.id}")
@@ -82,7 +84,7 @@ def test_a_finished_run_is_as_in_condor_history(pool, jobs):
 @pytest.mark.core
 def test_each_run_of_an_evicted_job_shows_once(pool, jobs):
     first, second = qacct(pool, f"-j {jobs.evicted.cluster}")
-    assert (first["DockerNetRun"], second["DockerNetRun"]) == (1, 2)
+    assert (first["DockerNetRun"], second["DockerNetRun"]) == (1, jobs.evicted.history["NumShadowStarts"])
     assert_carried(first["NetworkIn"], 2 * MB)
     assert_carried(second["NetworkIn"], 6 * MB)
     assert first["NetworkIn"] + second["NetworkIn"] == jobs.evicted.history["CumulativeNetworkIn"]

@@ -93,7 +93,7 @@ def test_a_container_that_cannot_get_our_network_goes_back_to_idle(tidy_pool):
 
 def test_a_wrapper_waits_for_the_daemon(tidy_pool):
     pool = tidy_pool
-    job = pool.submit(get(5 * MB), deferral_time="(QDate + 6)", deferral_prep_time=60, deferral_window=600)
+    job = pool.submit(get(5 * MB), deferral_time="(time() + 10)", deferral_prep_time=60, deferral_window=600)
     job.journal()
     with pool.daemon_down():
         pool.wait("the wrapper", lambda: pool.attempt(f"pgrep -f '{LIBEXEC}/[w]rapper'").stdout)
@@ -104,11 +104,14 @@ def test_a_wrapper_waits_for_the_daemon(tidy_pool):
 def test_when_the_starter_is_killed_the_ledger_has_the_totals_and_the_job_is_gone(tidy_pool):
     pool = tidy_pool
     for job in paused_jobs(pool, requirements="NumJobStarts == 0"):
-        pool.sh(f"kill -9 {job.journal()['starter']}")
+        pool.sh(f"pgrep -u alice -f job.sh; kill -9 {job.journal()['starter']}")
         (record,) = job.records()
         assert_carried(record["network_in"], 5 * MB)
         assert 5 * MiB <= record["write_bytes"] <= 6 * MiB
     assert not pool.attempt("pgrep -u alice -f job.sh").stdout
+    if pool.kind == "23":  # whose startd can leave a killed starter's stopped container until its next start
+        pool.wait("the container to stop", lambda: not pool.sh("docker ps -q"))
+        pool.sh("docker container prune -f")
 
 
 def test_a_rerun_says_that_the_sums_lack_the_end_of_a_killed_run(pool):

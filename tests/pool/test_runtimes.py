@@ -51,6 +51,21 @@ def test_an_apptainer_job_is_counted_and_an_ssh_session_into_it_is_named(pool, r
     assert ad["NetworkMode"] == "nat" and "ssh session" in ad["DockerNetGaps"]
 
 
+def test_a_job_in_setuid_apptainer_is_counted(pool, runtimes):
+    """conda-forge ships no starter-suid, so we make it of the plain starter. It runs only where it was built for."""
+    home = pool.sh(f"{PREFIX}/bin/apptainer buildcfg | sed -n 's/^PREFIX=//p'").strip()
+    install = f"""mkdir -p {home}/bin; cd {PREFIX}
+        cp bin/apptainer {home}/bin; cp -r --parents etc/apptainer libexec/apptainer var/apptainer {home}
+        install -m 4755 libexec/apptainer/bin/starter {home}/libexec/apptainer/bin/starter-suid"""
+    with pool.changed(install, "rm -r /home/conda"), pool.configured(f"SINGULARITY = {home}/bin/apptainer"):
+        script = "test ! -e /usr/bin/python3; cat /proc/self/uid_map\n" + get(5 * MB)
+        job = pool.submit(script, "container", container_image="/opt/image/", transfer_container="false")
+        ad = job.succeeded()
+    assert job.output().split() == ["0", "0", "4294967295"]  # no user namespace, so only setuid can have made it
+    assert_carried(ad["NetworkIn"], 5 * MB)
+    assert (ad["NumShadowStarts"], ad["NetworkMode"], ad["DockerNetState"]) == (1, "nat", "final")
+
+
 def test_a_java_universe_job_is_counted(pool, runtimes):
     pool.sh(f"cat >Fetch.java; {PREFIX}/bin/javac Fetch.java", stdin=JAVA.encode(), user="alice")
     job = pool.submit("", "java", executable="../Fetch.class", transfer_input_files="../Fetch.class", arguments="Fetch")

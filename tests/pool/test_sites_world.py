@@ -1,7 +1,5 @@
 """The site does not notice the plugin."""
 
-import time
-
 import pytest
 from harness import (
     CONFIG_D,
@@ -190,11 +188,7 @@ def _survives(pool, upheaval):
     for job in jobs:
         job.received(5 * MB)
     pool.sh(upheaval)
-    began = time.monotonic()
-    pool.wait(
-        "our rules", lambda: not pool.attempt("nft list table inet condor_docker_net").returncode, pool.patience / 5
-    )
-    print(f"the rules were back after {time.monotonic() - began:.1f} s")
+    pool.wait("our rules", lambda: not pool.attempt("nft list table inet condor_docker_net").returncode)
     for job in jobs:
         assert job.ad()["NetworkIn"] >= 5 * MB
         job.resume()

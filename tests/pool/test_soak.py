@@ -5,7 +5,7 @@ import random
 import time
 
 import pytest
-from harness import COMPLETED, DAEMON, HELD, MB, MiB, get, write_direct
+from harness import COMPLETED, DAEMON, HELD, MB, MiB, assert_carried, get, write_direct
 
 # Not the one that a starting startd asks what it can do: without that answer it matches no job, with or without us.
 STARTER = "^condor_starter -f "
@@ -49,11 +49,12 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                     pool.attempt(f"condor_release {key[0]}.{key[1]}")
             time.sleep(chance.uniform(0.3, 3))
             if plan and pool.attempt(f"pgrep -f '{STARTER}'").stdout:
-                fault = plan.pop(0)
-                faults[fault] += not pool.attempt(FAULTS[fault][1]).returncode
+                hit = not pool.attempt(FAULTS[plan[0]][1]).returncode  # else its target is not back yet
+                faults.update([plan.pop(0)] if hit else [])
         pool.wait_healthy()
         pool.empty()
 
+    assert set(faults) == set(FAULTS), "the jobs ended before each fault had struck"
     history = pool.ads(f"condor_history -constraint '{ours}'")
     rows = pool.ledger(ours.replace("ClusterId ==", "cluster =").replace("||", "OR"))
     records = {(row["cluster"], row["proc"], row["run_number"]): row for row in rows}
@@ -63,11 +64,12 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     failed = [ad for ad in history if ad.get("ExitCode") != 0]
     # Only a container that died with its dockerd may fail, and it does so without us too.
     assert all(ad["ClusterId"] == clusters[1].cluster and ad.get("ExitCode") != 1 for ad in failed), failed
+    assert len(failed) <= 8 * faults["dockerd"], "more than the slots could hold"
     for ad in (ad for ad in history if ad not in failed):
         record = records[ad["ClusterId"], ad["ProcId"], ad["NumShadowStarts"]]
-        assert PAYLOAD <= record["network_in"] <= 1.06 * PAYLOAD, record
+        assert_carried(record["network_in"], PAYLOAD)
         assert 2 * MiB <= record["write_bytes"] <= 3 * MiB, record
-        assert ad.get("DockerNetState") != "final" or ad["NetworkIn"] == record["network_in"]
+        assert (ad.get("DockerNetState"), ad.get("NetworkIn")) == ("final", record["network_in"]), record
     pool.sh("docker container prune -f")  # those of killed starters, which HTCondor removes at its next start
     pool.assert_as_before(before)
     final = sum(ad.get("DockerNetState") == "final" for ad in history)

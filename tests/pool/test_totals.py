@@ -42,10 +42,12 @@ def test_htcondors_own_attributes_mirror_ours(pool):
 @both_universes
 @pytest.mark.smoke
 def test_loopback_counts_nothing(pool, universe):
-    size = 50 * MB if pool.is_vm else 1000 * MB
+    blocks = 50 if pool.is_vm else 1000
+    dd = f"busybox dd bs={MB} count={blocks} iflag=fullblock"
     ad = pool.run(
-        f"busybox nc -l -p 7000 -e busybox head -c {size} /dev/zero &\n"
-        f'until test "$(busybox nc 127.0.0.1 7000 </dev/null | busybox wc -c)" = {size}; do sleep 0.1; done',
+        f"busybox nc -l -p 7000 -e {dd} if=/dev/zero &\n"
+        f"until busybox nc 127.0.0.1 7000 -e {dd} of=/dev/null 2>&1 | grep '^{blocks}+0 records in'\n"
+        "do sleep 0.1; done",
         universe,
     )
     assert ad["NetworkIn"] + ad["NetworkOut"] < 2000
@@ -122,7 +124,7 @@ while s.recv_into(room):
     )
     ad = job.succeeded()
     assert_carried(ad["NetworkIn"], size)
-    assert type(ad["NetworkIn"]) is int and ad["NetworkIn"] == job.records()[0]["network_in"]
+    assert isinstance(ad["NetworkIn"], int) and ad["NetworkIn"] == job.records()[0]["network_in"]
 
 
 @both_universes

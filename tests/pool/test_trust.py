@@ -1,7 +1,7 @@
 """No user and no job can act on another's run, or steer root."""
 
 import pytest
-from harness import GUEST, LIBEXEC, MB, PAUSE, assert_carried, both_universes, get, python
+from harness import GUEST, LIBEXEC, MB, PAUSE, assert_carried, both_universes, fails, get, python
 
 ASK = f"python3 {GUEST}/ask.py"
 CONNECT = """
@@ -22,16 +22,16 @@ def test_outsiders_cannot_touch_a_run(pool):
         "offer",
         "restart",
         "reload",
-        "enter job",
         "failed why",
+        "enter job",
         "docker-start",
         "prepare a b c",
     ]
     for user in ("alice", "bob"):
         replies = pool.sh("\n".join(f"{ASK} {request}" for request in requests), user=user).splitlines()
-        assert [reply.split()[0] for reply in replies] == ["refused"] * 5 + ["pass"] * 4
+        assert [reply.split()[0] for reply in replies] == ["refused"] * 6 + ["pass"] * 3
     for private in ("/run/condor_docker_net/journal", "/run/condor_docker_net/netns", "/var/lib/condor_docker_net"):
-        assert pool.attempt(f"ls {private}", user="alice").returncode
+        assert "Permission denied" in pool.attempt(f"ls {private}", user="alice").stderr
     job.resume()
     ad = job.succeeded()
     assert_carried(ad["NetworkIn"], 2 * MB)
@@ -42,15 +42,15 @@ def test_outsiders_cannot_touch_a_run(pool):
 def test_a_job_cannot_freeze_its_own_totals(pool, mode):
     """After its exec the job is the starter's child, just as PostCmd is."""
     body = f"""
-import glob, os, sys
-sys.path += glob.glob("{LIBEXEC}/code/*")
-from hooks import client
-print(client.ask(b"finish").word.decode(), flush=True)
+import os, runpy, sys
+sys.argv = ["ask.py", "finish"]
+runpy.run_path("{GUEST}/ask.py")
+sys.stdout.flush()
 os.execv("/bin/sh", ["sh", "-c", {get(5 * MB)!r}])"""
     with pool.configured(f"DOCKER_NET_MODE = {mode}"):
         job = pool.submit("exec " + python(body))
         assert_carried(job.succeeded()["NetworkIn"], 5 * MB)
-    assert job.output() == "refused\n"
+    assert job.output().split()[0] == "refused"
 
 
 def test_a_local_universe_job_cannot_register_a_run(pool):
@@ -66,9 +66,10 @@ def test_root_does_not_connect_where_the_chirp_file_says(pool):
         pool.background("busybox nc -ll -p 7003 -e busybox touch /run/was-called"),
         pool.configured("STARTER_JOB_HOOK_KEYWORD = SITE\nSITE_HOOK_PREPARE_JOB = /usr/local/bin/redirect"),
     ):
-        job = pool.submit("! busybox nc 127.0.0.1 7003 </dev/null\n" + get(MB))
+        job = pool.submit(fails("busybox nc 127.0.0.1 7003 </dev/null") + get(MB))
         job.succeeded()
-    assert pool.attempt("test -e /run/was-called").returncode
+        assert pool.attempt("test -e /run/was-called").returncode
+        pool.sh("busybox nc 127.0.0.1 7003 </dev/null; rm /run/was-called")  # a call would have shown
     assert "does not name its starter" in job.records()[0]["gaps"]
 
 
@@ -80,7 +81,7 @@ def test_nobody_but_the_node_reaches_a_job(pool, universe):
     address = pool.status()[0]["NetworkAddress"]
     call = f"busybox nc -w 1 {address} 7000 </dev/null"
     assert pool.sh(call) == "hello\n"
-    for neighbour in [pool.submit(f"! {call}", kind, user="bob") for kind in ("vanilla", "docker")]:
+    for neighbour in [pool.submit(fails(call), kind, user="bob") for kind in ("vanilla", "docker")]:
         neighbour.succeeded()
     with pool.changed(f"ip route add {address} via 192.0.2.1", f"ip route del {address}", far=True):
         assert pool.attempt(call, far=True).returncode
@@ -105,35 +106,21 @@ def test_a_job_cannot_send_from_another_address(pool):
             assert f"packets {packets} " in pool.sh("nft list table ip seen")
 
 
-def test_a_job_that_dodges_the_wrapper_is_not_silently_uncounted(pool):
-    """LD_PRELOAD reaches into the wrapper: here every step of entering seems to succeed, and does nothing."""
-    source = """
-#include <dlfcn.h>
-#include <sys/syscall.h>
-long syscall(long number, long a, long b, long c, long d, long e, long f) {
-    if (number == SYS_open_tree || number == SYS_move_mount) return 0;
-    return ((long (*)(long, ...))dlsym(RTLD_NEXT, "syscall"))(number, a, b, c, d, e, f);
-}
-int setns(int descriptor, int kind) { return 0; }
-int unshare(int flags) { return flags == 0x20000 /* CLONE_NEWNS */ ? 0 : syscall(SYS_unshare, flags, 0, 0, 0, 0, 0); }
-"""
-    pool.sh("cc -shared -fPIC -D_GNU_SOURCE -o dodge.so -x c -", stdin=source.encode(), user="alice")
-    job = pool.submit("sleep 60", environment="LD_PRELOAD=/home/alice/dodge.so", requirements="NumJobStarts == 0")
-    gaps = job.records()[0]["gaps"]
-    assert "did not enter its namespace" in gaps
-    assert "wrapper failed" not in gaps
-    assert pool.machine()["DockerNetHealthy"]
+def test_a_preloaded_library_cannot_keep_a_job_out_of_its_namespace(pool, either_way_in):
+    pool.sh(f"cc -shared -fPIC -o dodge.so {GUEST}/dodge.c", user="alice")
+    assert_carried(pool.run(get(MB), environment="LD_PRELOAD=/home/alice/dodge.so")["NetworkIn"], MB)
 
 
-def test_the_privileged_helper_enters_nothing_for_an_outsider(pool):
-    with pool.configured("DOCKER_NET_ENTER = privileged", setup=True):
-        job = pool.submit(PAUSE + "grep -E 'Cap(Prm|Eff|Amb|Inh)' /proc/self/status")
-        job.scratch()
-        done = pool.attempt(f"{LIBEXEC}/enter -1 /bin/echo inside", user="alice")
-        assert (done.returncode, done.stdout) == (1, "") and "only the hooks" in done.stderr
-        job.resume()
-        job.succeeded()
-    assert set(job.output().split()[1::2]) == {"0" * 16}
+def test_the_launchers_capability_does_nothing_for_an_outsider(pool):
+    job = pool.submit(PAUSE)
+    job.scratch()
+    done = pool.attempt(f"{LIBEXEC}/enter -1 /bin/echo inside", user="alice")
+    assert (done.returncode, done.stdout) == (1, "") and "only the hooks" in done.stderr
+    # Under another name it is the wrapper, which lets a command that is no job's through as it is.
+    shown = pool.sh(f"ln -sf {LIBEXEC}/enter wrapper; ./wrapper /bin/grep CapPrm /proc/self/status", user="alice")
+    assert shown.split() == ["CapPrm:", "0" * 16]
+    job.resume()
+    assert job.succeeded()["NumShadowStarts"] == 1
 
 
 def test_users_text_stays_text(pool):

@@ -49,7 +49,8 @@ def test_top_ranks_jobs_by_rate_and_their_metrics_go_when_they_end(pool, tmp_pat
     busy = pool.submit(f"while :; do {get(MB // 4)} sleep 0.2; done", "docker", user="bob")
     options = f"--collector.disable-defaults --collector.textfile --collector.textfile.directory={METRICS}"
     with (
-        pool.changed(f"mkdir -p {METRICS}", f"rm -r {METRICS}"),
+        # The daemon writes there for as long as the folder has that name.
+        pool.changed(f"mkdir -p {METRICS}", f"mv {METRICS} {METRICS}.old; rm -r {METRICS}.old"),
         pool.background(f"/tmp/exporter --web.listen-address=127.0.0.1:9100 {options}", user="bob"),
     ):
         quiet.received(20 * MB)

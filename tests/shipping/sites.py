@@ -3,9 +3,11 @@
 import contextlib
 import io
 import json
+import os
 import tarfile
+from unittest import mock
 
-from harness import CHECKOUT, GUEST, Pool, sandbox
+from harness import CHECKOUT, GUEST, POOL_NAME, Pool, sandbox
 
 _LEDGERS = "/var/lib/condor_docker_net"
 # All that could be ours, one thing a line. HTCondor's and Docker's own files come and go.
@@ -50,7 +52,7 @@ class Host(Pool):
             return {thing for thing in self.survey() ^ before if not thing.startswith(ledgers)} - {_LEDGERS}
 
         with contextlib.suppress(AssertionError):
-            self.wait("Docker to tidy up", lambda: not new(), seconds=5)
+            self.wait("Docker to tidy up", lambda: not new(), seconds=self.patience / 2)
         assert not sorted(new())
 
     def probe(self, target=""):
@@ -59,18 +61,23 @@ class Host(Pool):
         return done.returncode, [(f["level"], f["text"]) for f in json.loads(done.stdout) if f["check"] == "probe"]
 
 
-@contextlib.contextmanager
 def stock_pool(*options):
-    """Its two hosts, the execute point first."""
+    return own_pool("--stock", *options)
+
+
+@contextlib.contextmanager
+def own_pool(*options):
+    """Its two hosts, the execute point first. Meanwhile `sandbox` means this pool, and the usual one is left alone."""
     kind = "vm" if "--vm" in options else "25"
     near, far = Host(kind), Host(kind, far=True)
-    try:
-        sandbox("down", check=True)
-        sandbox("up", "--stock", *options, check=True)
-        near.copy(CHECKOUT / "tests/guest", GUEST)
-        near.start_far_server()
-        yield near, far
-    finally:
-        near.disconnect()
-        far.disconnect()
-        sandbox("down", check=True)
+    with mock.patch.dict(os.environ, {POOL_NAME: f"{os.environ.get(POOL_NAME) or 'test'}-site"}):
+        try:
+            sandbox("down", check=True)
+            sandbox("up", *options, check=True)
+            near.copy(CHECKOUT / "tests/guest", GUEST)
+            near.start_far_server()
+            yield near, far
+        finally:
+            near.disconnect()
+            far.disconnect()
+            sandbox("down", check=True)

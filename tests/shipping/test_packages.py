@@ -45,6 +45,7 @@ def test_the_rpm_unpacks_into_a_working_program_with_the_debs_files(tmp_path):
         text = output("rpm", "-qp", f"--queryformat=%{{{script}}}", built("rpm"))
         assert "package-step" in text or "daemon-reload" in text
         output("sh", "-nc", text)
+    assert (rpm / HOME / "site-packages/condor_docker_net/launcher/launcher").read_bytes().startswith(b"\x7fELF")
     assert "net setup" in gzip.decompress((rpm / "usr/share/man/man8/condor_docker_net.8.gz").read_bytes()).decode()
 
     python = rpm / HOME / "bin/python"
@@ -64,6 +65,7 @@ def _next_release(folder):
     shutil.rmtree(tree)
 
 
+@pytest.mark.vm
 def test_the_deb_is_installed_tried_upgraded_and_removed_under_systemd(tmp_path):
     shutil.copy(built("deb"), tmp_path / "first.deb")
     _next_release(tmp_path)

@@ -2,16 +2,12 @@
 
 import copy
 import json
-import platform
-import shutil
-import subprocess
-import sys
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from harness import CHECKOUT, CONFIG_D, IDLE, LIBEXEC, MB, PAUSE, PORT, WHO, assert_carried, get
+from harness import CHECKOUT, CONFIG_D, IDLE, LIBEXEC, MB, PAUSE, PORT, WHO, assert_carried, fails, get
+from shipped import SHIPPED, VENV, copy_source, download_dependencies, make_repository, pip, pip_install
 from sites import stock_pool
 
 from condor_docker_net import __version__
@@ -19,41 +15,19 @@ from condor_docker_net import __version__
 pytestmark = pytest.mark.slow
 
 UNIVERSES = ("vanilla", "docker")
-VENV = "/opt/venv"  # which both hosts see
-PIP = f"PIP_NO_INDEX=1 PIP_FIND_LINKS=/opt/shipped/wheels {VENV}/bin/pip install -q --no-compile"
 NEXT = f"{__version__}.post1"
 TRIAL = f"{CONFIG_D}/60-trial"
 
 
-def _pip(*words):
-    subprocess.run([sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *words], check=True)
-
-
-def _dependencies(folder, python):
-    """For the pool's Python, all that the wheel in `folder` and its build declare."""
-    builders = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["build-system"]["requires"]
-    machine = platform.machine()
-    platforms = [f"--platform={tag}_{machine}" for tag in ("manylinux2014", "manylinux_2_28", "manylinux_2_34")]
-    target = "--only-binary=:all:", f"--python-version={python}", *platforms
-    _pip("download", "-d", folder, *target, *folder.glob("*.whl"), *builders)
-
-
 def _repository(folder):
-    """The working tree, and a next release of it whose hook and daemon both differ."""
-
-    def git(*words):
-        subprocess.run(["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=", *words], check=True)
-
-    shutil.copytree(CHECKOUT / "condor_docker_net", folder / "condor_docker_net", ignore=lambda *_: ["__pycache__"])
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(CHECKOUT / name, folder)
+    """The working tree, and a next release of it whose launcher's plans and daemon both differ."""
+    copy_source(folder)
     (folder / "condor_docker_net/__init__.py").write_text(f'__version__ = "{NEXT}"\n')
-    with open(folder / "condor_docker_net/hooks/finish.py", "a") as file:
-        file.write("\n\nopen('/tmp/next-finish', 'a').write('ran\\n')\n")
-    git("init", "--quiet")
-    git("add", ".")
-    git("commit", "--quiet", "--message", "Next")
-    git("tag", "next")
+    plan = folder / "condor_docker_net/schedulers/htcondor/hooks/finish.py"
+    plan.write_text(plan.read_text().replace("return [end]", "return [step('run', '/opt/shipped/note'), end]"))
+    (note := folder.with_name("note")).write_text("#!/bin/sh\necho ran >>/tmp/next-finish\n")
+    note.chmod(0o755)
+    make_repository(folder, "next")
 
 
 @pytest.fixture(scope="module")
@@ -61,26 +35,17 @@ def site(tmp_path_factory):
     shipped = tmp_path_factory.mktemp("shipped")
 
     def prepare():
-        _pip("wheel", "--no-deps", "-w", shipped / "wheels", CHECKOUT)
+        pip("wheel", "--no-deps", "-w", shipped / "wheels", CHECKOUT)
         _repository(shipped / "repository")
-        (shipped / "bin").mkdir()
-        shutil.copy(shutil.which("git"), shipped / "bin")  # the pool has none
-        (shipped / "bin/git-upload-pack").symlink_to("git")
 
     threads = ThreadPoolExecutor()
     preparing = threads.submit(prepare)
     with threads, stock_pool("--two-hosts") as (ep, ap):
         preparing.result()
-        python = ep.sh("python3 -c 'import platform; print(platform.python_version())'").strip()
-        downloading = threads.submit(_dependencies, shipped / "wheels", python)
+        download_dependencies(shipped / "wheels", ep)
         ep.sh(f"python3 -m venv {VENV}")
-        downloading.result()
-        ep.copy(shipped, "/opt/shipped")
+        ep.copy(shipped, SHIPPED)
         yield SimpleNamespace(ep=ep, ap=ap, before={host: host.survey() for host in (ep, ap)})
-
-
-def pip_install(host, what):
-    host.sh(f"PATH=/opt/shipped/bin:$PATH {PIP} {what}")
 
 
 def on(host, job):
@@ -113,7 +78,7 @@ def test_a_trial_counts_the_jobs_that_opt_in_and_leaves_the_others_alone(site):
     look = "busybox ip -o -4 address\n" + get(2 * MB)
     inside = [site.ap.submit(look, universe, my_WantDockerNet="true") for universe in UNIVERSES]
     outside = [site.ap.submit(look, universe) for universe in UNIVERSES]
-    isolated = site.ap.submit(f"! {WHO}", my_OutboundConnectivity="false")
+    isolated = site.ap.submit(fails(WHO), my_OutboundConnectivity="false")
     for job in inside:
         ad = job.succeeded()
         assert_carried(ad["NetworkIn"], 2 * MB)
@@ -179,12 +144,12 @@ def test_an_upgrade_from_a_git_url_keeps_running_jobs_links_and_totals(site):
         assert on(ep, job).records()[0]["network_in"] == ad["NetworkIn"]
     assert ep.sh("cat /tmp/next-finish") == "ran\nran\n"
     ep.wait("the new version in the machine ad", lambda: ap.machine().get("DockerNetVersion") == NEXT)
-    assert ep.attempt(f"pgrep -f '{LIBEXEC}/[c]ron'").stdout != old[2]
+    assert ep.sh(f"pgrep -f '{LIBEXEC}/[c]ron'") != old[2]
 
 
 def test_setup_restarts_the_daemon_for_other_code_of_the_same_version_and_only_then(site):
     assert "restarted" not in site.ep.sh("condor_docker_net setup")
-    site.ep.sh(f"echo >>$(echo {VENV}/lib/*/site-packages/condor_docker_net/daemon/life.py)")
+    site.ep.sh(f"echo >>$(echo {VENV}/lib/*/site-packages/condor_docker_net/daemon/main.py)")
     old = site.ep.daemon_pid()
     assert "restarted the daemon" in site.ep.sh("condor_docker_net setup")
     assert site.ep.daemon_pid() not in ("", old)
@@ -218,7 +183,8 @@ def test_a_removal_lets_running_jobs_finish_and_leaves_only_the_ledgers(site):
 
     for job in late:
         assert "NetworkIn" not in job.succeeded() and "198.18." not in job.output()
-    assert not [name for name in ap.machine() if "DockerNet" in name or "Bandwidth" in name]
+    machine = ap.wait("the machine ad", ap.machine)
+    assert not [name for name in machine if "DockerNet" in name or "Bandwidth" in name]
     for host in (ep, ap):
         host.assert_only_ledgers_are_new(site.before[host])
         assert host.sh("condor_docker_net setup --remove") == "nothing to remove\n"

@@ -2,10 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from condor_docker_net import attributes
 from condor_docker_net.cli import table
-from condor_docker_net.condor import ads, attributes, postcmd
 from condor_docker_net.errors import BadRequest
-from condor_docker_net.hooks.site_hook import split_arguments
+from condor_docker_net.schedulers.htcondor import postcmd
+from condor_docker_net.schedulers.htcondor.hooks.site_hook import split_arguments
+from condor_docker_net.schedulers.htcondor.request import read as read_request
+from condor_docker_net.settings import ads
 from condor_docker_net.values import Job, Record, Usage
 
 SLOT = ads.parse(b'Name = "slot1@node"\nCpus = 4\n')
@@ -26,7 +29,7 @@ def test_an_unreadable_attribute_costs_only_itself():
     ad = ads.parse(
         b'ClusterId = 3\nBad = ((\nOwner = "a\xff"\nCumulativeNetworkIn = 1 + 1\nChirpCumulativeNetworkOut = 9'
     )
-    request = ads.read_request(SLOT, ad)
+    request = read_request(SLOT, ad)
     assert (request.job.cluster, request.job.cpus, request.job.owner[0]) == (3, 4, "a")
     assert request.earlier == Usage(network_out=9)
 
@@ -35,7 +38,7 @@ def test_an_unreadable_attribute_costs_only_itself():
 def test_no_value_breaks_the_reading_of_an_ad(name, value):
     for text in (value, b'"' + value + b'"'):
         ad = ads.parse(b'ProcId = 5\nPostCmd = "x"\n' + name.encode() + b" = " + text.replace(b"\n", b""))
-        assert ads.read_request(SLOT, ad).job.proc == 5
+        assert read_request(SLOT, ad).job.proc == 5
         assert ads.parse(postcmd.changes(ad, allowed=True)[0].encode())["PostCmd"] == "/bin/sh"
 
 
@@ -50,7 +53,7 @@ def test_a_users_commands_are_cleared_unless_the_site_allows_them():
 
 def test_too_many_services_are_the_jobs_own_fault():
     with pytest.raises(BadRequest, match="ContainerServiceNames lists 17"):
-        ads.read_request(SLOT, ads.parse(b'ContainerServiceNames = "' + b"a," * 17 + b'"'))
+        read_request(SLOT, ads.parse(b'ContainerServiceNames = "' + b"a," * 17 + b'"'))
 
 
 def test_sizes_for_people():

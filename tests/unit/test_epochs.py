@@ -10,11 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from condor_docker_net.access_point import folders, service, spool
 from condor_docker_net.accounting import reports
 from condor_docker_net.accounting.accounts import Accounts
-from condor_docker_net.condor import epochs
 from condor_docker_net.errors import Error
-from condor_docker_net.ingest import folders, service, spool
+from condor_docker_net.schedulers.htcondor import epochs
 
 FORMATS = Path(__file__).with_name("formats")
 PLAIN, EVICTED, HELD, NEVER_STARTED = ((FORMATS / f"epochs-25/job.runs.{n}.0.ads").read_bytes() for n in (1, 2, 6, 7))

@@ -13,12 +13,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from condor_docker_net.access_point.folders import Shared
 from condor_docker_net.accounting import exports, reports, series, sources
 from condor_docker_net.accounting.accounts import Accounts
 from condor_docker_net.accounting.ledger import Ledger
 from condor_docker_net.accounting.queries import Query, Selection
 from condor_docker_net.errors import Error
-from condor_docker_net.ingest.folders import Shared
 from condor_docker_net.values import Job, Record, Usage
 
 FORMATS = Path(__file__).with_name("formats")

@@ -1,5 +1,6 @@
 """The pure parts of hooks, device plugins and the Docker proxy."""
 
+import asyncio
 import json
 import shutil
 import socket
@@ -10,30 +11,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_docker_net import paths
-from condor_docker_net.condor import ads, attributes
-from condor_docker_net.daemon import journal
-from condor_docker_net.daemon.extensions import duties
-from condor_docker_net.devices import Runtime, calling
+from condor_docker_net import attributes, paths
+from condor_docker_net.core.parts import duties
+from condor_docker_net.devices import Runtime, plugin_process
+from condor_docker_net.docker import proxy
 from condor_docker_net.errors import Error
-from condor_docker_net.hooks import docker_proxy
+from condor_docker_net.kernel.system import run_program
 from condor_docker_net.network import guests, netlink
-from condor_docker_net.system import run_program
+from condor_docker_net.settings import ads
 
 FORMATS = Path(__file__).with_name("formats")
 
 
-def test_version_1_duties_and_a_journal_with_every_part_open_whole(tmp_path, monkeypatch):
+def test_version_1_duties_open_whole_and_are_still_written_so(tmp_path, monkeypatch):
     monkeypatch.setattr(paths, "DUTIES", tmp_path)
     shutil.copy(FORMATS / "duties-1.json", tmp_path)
     (tmp_path / "torn.json").write_text('{"version": 1, "dut')
     (owed,), (complaint,) = duties.load()
     assert owed.loans == [duties.Loan("FPGA", ("fpga", "/srv/cards"), ("a",), True)] and "torn.json" in complaint
     assert owed.launch.runtime is Runtime.VANILLA
-    text = (FORMATS / "journal-1.json").read_bytes()
-    run = journal.decode(text)
-    assert run.policy.egress[0].ports == ((25, 25),) and run.adopted.guests["e" * 12].ports[0].outer == 8080
-    assert json.loads(text)["run"].items() <= json.loads(journal.encode(run))["run"].items()
+    asyncio.run(owed.save())
+    assert json.loads(owed.path.read_text()) == json.loads((FORMATS / "duties-1.json").read_text())
 
 
 def test_what_a_hook_prints_is_read_as_people_write_it():
@@ -61,7 +59,7 @@ def test_no_output_of_a_hook_gives_more_than_plain_values_under_names_of_its_own
 )
 def test_a_device_knob_that_cannot_work_is_explained(words, cause):
     with pytest.raises(Error, match=cause):
-        run_program(*calling.COMMAND, stdin=calling.Question("list", "X", words).encode().decode())
+        run_program(*plugin_process.COMMAND, stdin=plugin_process.Question("list", "X", words).encode().decode())
 
 
 @given(st.text("tcpud:0123456789 -;}", max_size=30))
@@ -83,7 +81,7 @@ def test_netlink_attributes_come_back_as_they_went_and_noise_ends(values, noise)
 def through_proxy(request):
     (client, near), (far, dockerd) = socket.socketpair(), socket.socketpair()
     with client, near, far, dockerd:
-        thread = threading.Thread(target=docker_proxy.Proxy(near, far).requests)
+        thread = threading.Thread(target=proxy.Proxy(near, far).requests)
         thread.start()
         client.sendall(request)
         client.shutdown(socket.SHUT_WR)

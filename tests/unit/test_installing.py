@@ -7,20 +7,19 @@ from pathlib import Path
 import classad2
 import pytest
 
+from condor_docker_net import attributes
 from condor_docker_net.cli import main
-from condor_docker_net.condor import ads, attributes, knobs
-from condor_docker_net.condor.config import Config
-from condor_docker_net.hooks.site import Site
-from condor_docker_net.install import dropins, probing
+from condor_docker_net.install import dropins, network_probe
 from condor_docker_net.network import forwarding
+from condor_docker_net.schedulers.htcondor.hooks.site import Site
+from condor_docker_net.settings import ads, knobs
+from condor_docker_net.settings.config import Config
 
 PROGRAM = Path(sys.executable).with_name("condor_docker_net")
 
 
 def site_with(opt_in):
-    site = Site.__new__(Site)
-    site._known = {b"DOCKER_NET_OPT_IN": opt_in.encode()}
-    return site
+    return Site([b"DOCKER_NET_OPT_IN", opt_in.encode()])
 
 
 @pytest.mark.parametrize("text", ["", "true", "True", '"yes"', "on", "1", "false", "off", "0", "maybe"])
@@ -52,7 +51,7 @@ def test_an_unhealthy_node_matches_just_the_jobs_that_its_hooks_leave_out(trial,
     ],
 )
 def test_the_probe_finds_the_collector(text, target):
-    assert probing._collector(Config({"COLLECTOR_HOST": text})) == target
+    assert network_probe._collector(Config({"COLLECTOR_HOST": text})) == target
 
 
 @pytest.mark.parametrize(
@@ -96,7 +95,7 @@ def test_the_man_pages_have_every_verb_knob_and_attribute():
         "condor_docker_net.8": [*(f"condor_docker_net {verb}" for verb in verbs), r"\-\-remove", r"\-\-probe"],
         "condor_qacct.1": [r"\-\-owner"],
         "condor_docker_net-knobs.5": [knob.name for knob in knobs.KNOBS.values()],
-        "condor_docker_net-attributes.7": set(attributes.ALL_NAMES) - {attributes.HOLD_REASON, attributes.RUN_START},
+        "condor_docker_net-attributes.7": set(attributes.ALL_NAMES) - set(attributes.NOTES),
     }
     assert {name: [word for word in expected[name] if word not in text] for name, text in pages.items()} == {
         name: [] for name in expected

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_docker_net.condor import knobs
+from condor_docker_net.settings import knobs
 from condor_docker_net.values import AddressPool, Rule
 
 

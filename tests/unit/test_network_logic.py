@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from condor_docker_net.docker import create_options
 from condor_docker_net.errors import Error
-from condor_docker_net.network import addresses, docker_arguments, firewall, hostnames, iptables
+from condor_docker_net.network import addresses, firewall, hostnames, iptables
 from condor_docker_net.network.links import Link
 
 SUBNET = ip_network("10.9.0.0/29")
@@ -28,7 +29,7 @@ def test_a_full_subnet_is_named():
 
 @given(st.lists(st.sampled_from(["--network=host", "--cgroup-parent", "x", "--", "-e"]) | st.text()), st.text())
 def test_the_jobs_own_words_are_never_taken_for_options(command, variable):
-    request = docker_arguments.parse([*STARTERS, "-e", variable, "image", *command])
+    request = create_options.parse([*STARTERS, "-e", variable, "image", *command])
     assert (request.networks, request.cgroup_parent) == ([], None)
     ours = ["--cgroup-parent=/p", "--network=n"]
     assert request.amended("/p", "n") == [*ours, *STARTERS, "-e", variable, "image", *command]
@@ -36,14 +37,14 @@ def test_the_jobs_own_words_are_never_taken_for_options(command, variable):
 
 @given(st.lists(st.text("-=etx")))
 def test_no_word_is_lost(words):
-    assert docker_arguments.parse(words).amended("/p", None)[1:] == words
+    assert create_options.parse(words).amended("/p", None)[1:] == words
 
 
 def test_the_sites_clashing_options_are_found_and_replaced():
-    request = docker_arguments.parse(["--net", "bridge", "--cgroup-parent=/site", "-v/a:/b", "--rm", "image"])
+    request = create_options.parse(["--net", "bridge", "--cgroup-parent=/site", "-v/a:/b", "--rm", "image"])
     assert (request.networks, request.cgroup_parent) == ([], "/site")
     assert request.amended("/site/p", "n") == ["--cgroup-parent=/site/p", "--network=n", "-v/a:/b", "--rm", "image"]
-    assert docker_arguments.parse(["--network=host", "image"]).networks == ["host"]
+    assert create_options.parse(["--network=host", "image"]).networks == ["host"]
 
 
 def test_the_host_name_moves_to_the_jobs_address():

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_docker_net.condor import ads, knobs, policy, spelling
 from condor_docker_net.errors import BadRequest, CannotServe
-from condor_docker_net.hooks.cron import Board
 from condor_docker_net.network import filter_counters, filters
+from condor_docker_net.schedulers.htcondor.hooks.cron import Board
+from condor_docker_net.settings import ads, knobs, parsers, policy
 from condor_docker_net.values import Policy
 
 SLOT = ads.parse(b'Name = "slot1@node"\nCpus = 4\n')
@@ -20,8 +20,8 @@ def settings(**values):
     return read
 
 
-def starts(site, ad):
-    return ads.evaluate("DockerNetServes", ads.parse(b"Cpus = 4\n" + policy.for_machine_ad(site, True).encode()), ad)
+def starts(site, ad, node=policy.ALL_WORKS):
+    return ads.evaluate("DockerNetServes", ads.parse(b"Cpus = 4\n" + policy.for_machine_ad(site, node).encode()), ad)
 
 
 def job(text):
@@ -55,6 +55,41 @@ def test_the_negotiator_and_the_daemon_judge_alike(site, ad, mode):
     else:
         with pytest.raises(CannotServe):
             policy.decide(settings(**site), SLOT, job(ad))
+
+
+@pytest.mark.parametrize(
+    ("site", "ad", "mode"),
+    [
+        ({}, "JobUniverse = 5", policy.FALLBACK),
+        ({}, "RequestBandwidth = 0", policy.FALLBACK),
+        ({}, "RequestBandwidth = 5", None),
+        ({}, "OutboundConnectivity = false", None),
+        ({}, "WantDocker = true; RequestBandwidth = 5", "nat"),
+        ({"BRIDGE": "br0"}, "InboundConnectivity = true", None),
+        ({"BANDWIDTH": "off"}, "RequestBandwidth = 5", policy.FALLBACK),
+        ({"DEFAULT_BANDWIDTH": "10 Mb/s"}, "JobUniverse = 5", None),
+        ({"MODE": "host", "QUOTA": "1 GB"}, "JobUniverse = 5", "host"),
+        ({"EGRESS": "deny any"}, "JobUniverse = 5", None),
+        ({"QUOTA": 'TARGET.Owner == "bob" ? "Unlimited" : "1 GB"'}, 'Owner = "bob"', policy.FALLBACK),
+        ({"QUOTA": 'TARGET.Owner == "bob" ? "Unlimited" : "1 GB"'}, 'Owner = "eve"', None),
+        ({"QUOTA": "TARGET.Quota"}, "JobUniverse = 5", policy.FALLBACK),
+        ({"QUOTA": "TARGET.Quota"}, "Quota = 1000", None),
+    ],
+)
+def test_without_namespaces_a_job_matches_unless_its_policy_needs_an_interface(site, ad, mode):
+    node = policy.Abilities(namespaces=False)
+    assert starts(settings(**site), job(ad), node) is bool(mode)
+    if mode:
+        assert policy.decide(settings(**site), SLOT, job(ad), node)[0] == mode
+    else:
+        with pytest.raises(CannotServe, match="interface"):
+            policy.decide(settings(**site), SLOT, job(ad), node)
+
+
+def test_a_policy_for_all_jobs_that_needs_an_interface_closes_a_node_without_namespaces():
+    sites = ({}, {"QUOTA": "TARGET.Quota"}, {"QUOTA": "1 GB"}, {"MODE": "none"})
+    assert [bool(policy.serves_no_job(settings(**site), False, "")) for site in sites] == [False, False, True, True]
+    assert not any(policy.serves_no_job(settings(**site), True, "") for site in sites)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +152,7 @@ WORDS = [
 @given(st.lists(st.sampled_from(WORDS) | st.text(max_size=3)))
 def test_rules_hold_nothing_but_networks_names_and_ports(words):
     try:
-        rules = spelling.rules("deny " + " ".join(words))
+        rules = parsers.rules("deny " + " ".join(words))
     except ValueError as error:
         assert str(error).startswith("expected")
     else:

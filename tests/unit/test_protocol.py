@@ -1,18 +1,18 @@
 import asyncio
 import socket
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from condor_docker_net import paths
-from condor_docker_net.condor import ads, chirp
 from condor_docker_net.daemon import server
 from condor_docker_net.errors import Error
-from condor_docker_net.hooks import ad, protocol, site_hook
+from condor_docker_net.schedulers.htcondor import chirp
+from condor_docker_net.schedulers.htcondor.hooks import ad, delayed_updates, site_hook
+from condor_docker_net.schedulers.htcondor.scheduler import HTCondor
+from condor_docker_net.settings import ads
+from condor_docker_net.wire import protocol
 
 fields = st.lists(st.binary().map(lambda data: data.replace(b"\0", b"")), min_size=1)
 
@@ -49,13 +49,15 @@ def test_a_client_that_hangs_up_first_does_not_escape_what_follows_the_reply():
         client.close()
         return server.Reply(protocol.OK, after=lambda: followed.append(True))
 
-    asyncio.run(server.Server(SimpleNamespace(by_starter={}), handle)._converse(connection))
+    asyncio.run(
+        server.Server(SimpleNamespace(by_supervisor={}, scheduler=HTCondor(None)), handle)._converse(connection)
+    )
     assert followed
 
 
 @given(st.text())
 def test_any_text_is_one_word_on_one_chirp_line(text):
-    line = chirp.update_line("Name", text)
+    line = delayed_updates.line("Name", ads.expression(text)).encode()
     assert line.count(b"\n") == 1
     assert len(line.replace(b"\\\\", b"").replace(b"\\ ", b"").split()) == 3
 
@@ -83,12 +85,3 @@ def test_hook_arguments_split_as_htcondor_quotes_them(words):
 def test_a_hook_finds_the_universe_only_at_the_start_of_a_line():
     assert ad.passes_through(b'Cmd = "x"\njobuniverse = 12\n')
     assert not ad.passes_through(b'MyJobUniverse = 12\nArgs = "JobUniverse = 12"\nJobUniverse = 5\n')
-
-
-@pytest.mark.parametrize("hook", ["prepare", "wrapper", "docker", "finish"])
-def test_the_hooks_import_next_to_nothing(hook):
-    code = "import os, sys; old = set(sys.modules); sys.path.append(sys.argv[1]); "
-    code += f"import hooks.{hook}; print(*set(sys.modules) - old)"
-    package = paths.__file__.rpartition("/")[0]
-    loaded = subprocess.run([sys.executable, "-ISc", code, package], capture_output=True, text=True, check=True)
-    assert {name for name in loaded.stdout.split() if not name.startswith("hooks")} <= {"_socket", "time"}

@@ -14,13 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
+from condor_docker_net import paths
 from condor_docker_net.accounting import gridengine, reports, whois
 from condor_docker_net.accounting.accounts import Accounts
 from condor_docker_net.accounting.connections import Connection, Log
 from condor_docker_net.accounting.ledger import Ledger
 from condor_docker_net.cli import dates, qacct, runs, top, watch
-from condor_docker_net.condor import amounts, places
-from condor_docker_net.network import conntrack
+from condor_docker_net.network import conntrack, netlink
+from condor_docker_net.settings import parsers as amounts
 from condor_docker_net.values import Job, Record
 
 NOW = datetime(2027, 1, 15, 12, 30, 45)
@@ -127,6 +128,11 @@ def test_cpu_time_includes_adopted_work(ask, tmp_path):
 def test_absurd_figures_do_not_break_the_sums(ask, tmp_path):
     Accounts(tmp_path / "ledger").add(ad(number, "2026-05-01", NetworkIn=2**62 - 1) for number in (5, 6, 7))
     assert [row["NetworkIn"] for row in ask("-o", "--json")] == [pytest.approx(3 * 2**62), 1000]
+
+
+def test_absurd_figures_do_not_make_whole_runs_partial(ask, tmp_path):
+    Accounts(tmp_path / "ledger").add(ad(number, "2026-05-01", NetworkIn=2**62 - 1) for number in (5, 6, 7))
+    assert [(row["Runs"], row["PartialRuns"]) for row in ask("-o", "--json")] == [(6, 1), (1, 0)]
 
 
 def test_a_name_stays_text_in_a_terminal_and_classes_add_up(ask):
@@ -250,7 +256,7 @@ def test_top_fits_the_screen_with_the_busiest_job_first(width):
 
 def test_conntrack_events_as_the_kernel_sent_them():
     lines = Path(__file__).with_name("formats").joinpath("conntrack.hex").read_text().split()
-    flows = [flow for line in lines for flow in conntrack.parse(bytes.fromhex(line))]
+    flows = [flow for line in lines for flow in conntrack.flows(netlink.messages(bytes.fromhex(line)))]
     assert [(flow.is_over, flow.protocol, str(ip_address(flow.callee.address))) for flow in flows] == [
         (False, 17, "127.0.0.2"),
         (True, 17, "127.0.0.2"),
@@ -269,7 +275,7 @@ def test_whois_by_time_and_for_jobs_that_are_not_behind_nat(tmp_path):
     modes = {"early": ("nat", "198.18.0.1"), "bridged": ("bridge", "192.0.2.9"), "bare": ("host", "192.0.2.1")}
     ledger.write([Record(name, Job("g", 1, 0, 1, name), 0, 100, 300, *mode) for name, mode in modes.items()], now=0)
     events = [connection("early", 5, 100), connection("early", 5, 0, 150), connection("early", 5, 200)]
-    Log(places.connections(ledger.path)).write([*events, connection("late", 5, 400)], [], 400, 100, 0)
+    Log(paths.connections(ledger.path)).write([*events, connection("late", 5, 400)], [], 400, 100, 0)
 
     def owners(when, address=None, port=None):
         answer = whois.ask(ledger.path, when, when, address and ip_address(address), port)

@@ -1,4 +1,4 @@
-"""The ledger and the journal. The files in formats/ were written by version 1, and must always open whole."""
+"""The node's ledger. The one in formats/ was written by version 1, and must always open whole."""
 
 import sqlite3
 from contextlib import closing
@@ -6,11 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from condor_docker_net.accounting.ledger import Ledger
-from condor_docker_net.daemon import journal
 from condor_docker_net.errors import Error
 from condor_docker_net.values import Job, Record, Usage
 
@@ -59,16 +56,3 @@ def test_a_version_1_ledger_opens_whole(tmp_path):
     Ledger(path).write([replace(OPEN, ended=12)], now=13)
     after = query(path, "SELECT * FROM runs")
     assert before and [row[: len(before[0])] for row in after[:-1]] == before
-
-
-def test_a_version_1_journal_opens_whole():
-    run = journal.decode((FORMATS / "journal-1.json").read_bytes())
-    assert run.link.address.startswith("198.18.") and run.chirp.port and run.usage.network_in >= 5_000_000
-    assert journal.decode(journal.encode(run)) == run
-
-
-@given(st.data())
-def test_a_torn_journal_entry_is_an_error_that_we_explain(data):
-    whole = (FORMATS / "journal-1.json").read_bytes().strip()
-    with pytest.raises(Error, match="damaged"):
-        journal.decode(whole[: data.draw(st.integers(0, len(whole) - 1))])

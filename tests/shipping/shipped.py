@@ -1,0 +1,48 @@
+"""Making what a site installs with pip, and installing it on a pool that reaches no index."""
+
+import platform
+import shutil
+import subprocess
+import sys
+import tomllib
+
+from harness import CHECKOUT
+
+VENV = "/opt/venv"  # which both hosts see
+SHIPPED = "/opt/shipped"
+
+
+def pip(*words, **options):
+    command = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *words]
+    subprocess.run(command, check=True, **options)
+
+
+def download_dependencies(folder, host):
+    """For the pool's Python, all that the wheel in `folder` and its build declare."""
+    python = host.sh("python3 -c 'import platform; print(platform.python_version())'").strip()
+    builders = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["build-system"]["requires"]
+    tags = ("manylinux2014", "manylinux_2_17", "manylinux_2_28", "manylinux_2_34")
+    platforms = [f"--platform={tag}_{platform.machine()}" for tag in tags]
+    target = "--only-binary=:all:", f"--python-version={python}", *platforms
+    pip("download", "-d", folder, *target, *folder.glob("*.whl"), *builders)
+
+
+def copy_source(folder):
+    shutil.copytree(CHECKOUT / "condor_docker_net", folder / "condor_docker_net", ignore=lambda *_: ["__pycache__"])
+    (folder / "packaging").mkdir()
+    for name in ("pyproject.toml", "README.md", "packaging/wheel_hook.py"):
+        shutil.copy(CHECKOUT / name, folder / name)
+
+
+def make_repository(folder, tag):
+    """Of the files in `folder`, with a git beside it, since the pool has none."""
+    for words in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", tag], ["tag", tag]):
+        subprocess.run(["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=", *words], check=True)
+    (programs := folder.with_name("bin")).mkdir()
+    shutil.copy(shutil.which("git"), programs)
+    (programs / "git-upload-pack").symlink_to("git")
+
+
+def pip_install(host, what):
+    offline = f"PATH={SHIPPED}/bin:$PATH PIP_NO_INDEX=1 PIP_FIND_LINKS={SHIPPED}/wheels"
+    host.sh(f"{offline} {VENV}/bin/pip install -q --no-compile --no-cache-dir {what}")
