@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from condor_docker_net.condor import attributes, knobs
-from condor_docker_net.condor.config import Config
+from condor_docker_net import attributes
 from condor_docker_net.install import dropins
+from condor_docker_net.settings import knobs
+from condor_docker_net.settings.config import Config
 
 TOP = Path(__file__).resolve().parents[1]
 
@@ -27,7 +28,7 @@ def _with(page: str, text: str) -> tuple[Path, str]:
 
 
 def files() -> dict[Path, str]:
-    def rows(entries: Iterable[attributes.Total | attributes.Derived | attributes.Described]) -> list[tuple[str, ...]]:
+    def rows(entries: Iterable[attributes.Attribute]) -> list[tuple[str, ...]]:
         return [(f"`{entry.name}`", entry.unit, entry.help) for entry in entries]
 
     sums = [(f"`{name}`", "bytes", f"`{total.name}` over all runs") for name, total in attributes.CUMULATIVE.items()]
