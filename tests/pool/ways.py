@@ -1,8 +1,9 @@
 """Putting the pool on each of the ways in, and off the plugin."""
 
 import contextlib
+import json
 
-from harness import CONFIG_D, IDLE, LIBEXEC
+from harness import CONFIG_D, GUEST, IDLE, LIBEXEC
 
 
 @contextlib.contextmanager
@@ -18,7 +19,14 @@ def sysctl(pool, name, value):
 
 
 def wait_for_way(pool, way):
-    return pool.wait(f"the way in to be {way}", lambda: (ad := pool.machine()).get("DockerNetEnter") == way and ad)
+    """The machine ad, once it has the daemon's present reason too. An earlier test's may linger there."""
+
+    def probe():
+        ad, told = pool.machine(), pool.sh(f"python3 {GUEST}/ask.py machine")
+        reason = json.dumps(ad.get("DockerNetEnterReason"), ensure_ascii=False)
+        return ad.get("DockerNetEnter") == way and f"Reason = {reason}" in told and ad
+
+    return pool.wait(f"the way in to be {way}", probe)
 
 
 @contextlib.contextmanager
