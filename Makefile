@@ -14,7 +14,7 @@ apt_install = DEBIAN_FRONTEND=noninteractive flock /run/condor_docker_net-sandbo
     sh -c 'apt-get update && apt-get install --yes --no-install-recommends $(1)'
 
 .PHONY: help demo test test-unit test-rest test-23 test-all test-faults test-vm test-vm-all soak lint docs clean
-.PHONY: bench benchmark-accounting
+.PHONY: bench benchmark-accounting benchmark-pool
 .PHONY: packages test-packages
 .NOTPARALLEL:
 
@@ -36,8 +36,8 @@ test-rest: packages  ## all on HTCondor 25 that `test` leaves out
 	@command -v vagrant >/dev/null || $(call apt_install,vagrant)
 	$(SIDE_BY_SIDE) -m "not unit and not ($(MAIN_PATH))"
 
-test-23: $(VENV)/ready  ## the main path on HTCondor 23
-	$(SIDE_BY_SIDE) tests/pool --pool=23 -m core
+test-23: $(VENV)/ready  ## the main path on HTCondor 23, and two hosts at default intervals
+	$(SIDE_BY_SIDE) --pool=23 -m "core or route"
 
 test-all: test test-rest test-23  ## all that needs no virtual machine
 
@@ -67,6 +67,9 @@ bench: | python  ## what the plugin costs, beside its peers; PARTS="path burst" 
 
 benchmark-accounting: $(VENV)/ready  ## condor_qacct on a ledger of a million runs
 	$(VENV)/bin/python benchmarks/accounting.py
+
+benchmark-pool: | python  ## what 200 nodes and 20,000 jobs cost a collector and a schedd
+	benchmarks/large_pool
 
 lint: $(VENV)/ready  ## ruff on everything, strict mypy on the source
 	$(VENV)/bin/ruff check .

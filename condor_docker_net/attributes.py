@@ -65,6 +65,10 @@ MIRRORS = (
     Attribute("NetworkOutputMb", "10^6 bytes", "mirrors `NetworkOut`", "network_out"),
     Attribute("BlockReadKbytes", "KiB", "mirrors `BlkioReadBytes`", "read_bytes"),
     Attribute("BlockWriteKbytes", "KiB", "mirrors `BlkioWriteBytes`", "write_bytes"),
+    Attribute("BlockReadBytes", "bytes", "mirrors `BlkioReadBytes`", "read_bytes"),
+    Attribute("BlockWriteBytes", "bytes", "mirrors `BlkioWriteBytes`", "write_bytes"),
+    Attribute("BlockReads", "requests", "mirrors `BlkioReads`", "reads"),
+    Attribute("BlockWrites", "requests", "mirrors `BlkioWrites`", "writes"),
 )
 
 PEAK_RATES = ("NetworkPeakInRate", "NetworkPeakOutRate")
@@ -87,14 +91,15 @@ DETAILS = (
     *(Attribute("Adopted" + total.name, total.unit, f"adopted work's part of `{total.name}`") for total in _ADOPTED),
 )
 
-_SLOT_TOTALS = ("NetworkIn", "NetworkOut", "BlkioReadBytes", "BlkioWriteBytes", "MemoryPeakBytes")
+# The totals that the slot ads and the node's ad have for a running job.
+LIVE_TOTALS = ("NetworkIn", "NetworkOut", "BlkioReadBytes", "BlkioWriteBytes", "MemoryPeakBytes")
 RATES = ("NetworkInRate", "NetworkOutRate", "NetworkRate")
 SLOT = (
     Attribute("DockerNetJob", "string", "the job on this slot, as `12.0`"),
     Attribute(RATES[0], "bytes/s", "the rate received, between the last two samples"),
     Attribute(RATES[1], "bytes/s", "the rate sent, between the last two samples"),
     Attribute(RATES[2], "bytes/s", "the sum of the two rates"),
-    *(Attribute(total.name, total.unit, "as in the job ad") for total in TOTALS if total.name in _SLOT_TOTALS),
+    *(Attribute(total.name, total.unit, "as in the job ad") for total in TOTALS if total.name in LIVE_TOTALS),
     Attribute("DockerNetSampleTime", "seconds since 1970", "when these figures were sampled"),
 )
 
@@ -128,6 +133,17 @@ def is_detail(name: str) -> bool:
     return bool(_DETAIL.match(name))
 
 
+def of_job(job: Job) -> dict[str, Value]:
+    """Return the names by which `status` and `top` know a job."""
+    ids: dict[str, Value] = {"GlobalJobId": job.global_id, "ClusterId": job.cluster, "ProcId": job.proc}
+    return ids | {"Owner": job.owner, "AcctGroup": job.accounting_group or None, "Slot": job.slot}
+
+
+def rate_name(class_total: str) -> str:
+    """Return the name for the rate of a traffic class: NetworkInRate_site for NetworkIn_site."""
+    return class_total.replace("_", "Rate_", 1)
+
+
 def of_sample(rates: tuple[int, ...], time: float | None) -> dict[str, Value]:
     """Return the rates and the sample time, which `status` and the slot ads show beside a run's attributes."""
     values = (*rates, sum(rates)) if rates else (None,) * len(RATES)
@@ -136,7 +152,7 @@ def of_sample(rates: tuple[int, ...], time: float | None) -> dict[str, Value]:
 
 def for_slot_ad(job: Job, usage: Usage, rates: tuple[int, ...], time: float | None) -> dict[str, Value]:
     """Return a job's attributes for its slot ad. The cron job relies on DockerNetJob coming first."""
-    totals = {total.name: getattr(usage, total.field) for total in TOTALS if total.name in _SLOT_TOTALS}
+    totals = {total.name: getattr(usage, total.field) for total in TOTALS if total.name in LIVE_TOTALS}
     return {"DockerNetJob": str(job), **totals, **of_sample(rates, time)}
 
 
@@ -148,18 +164,24 @@ def of_run(record: Record) -> dict[str, Value]:
     return values | record.details | {fact.name: value for fact, value in zip(FACTS, facts, strict=True)}
 
 
+def mirrors(usage: Usage) -> dict[str, Value]:
+    """Return our figures under HTCondor's own names. Where we have none, HTCondor's is better than undefined."""
+    values: dict[str, Value] = {}
+    for mirror in MIRRORS:
+        if (count := getattr(usage, mirror.field)) is not None:
+            values[mirror.name] = {"KiB": count // 1024, "10^6 bytes": count / 10**6}.get(mirror.unit, count)
+    return values
+
+
 def for_job_ad(record: Record, earlier: Usage, extra: dict[str, Value], fallback: bool) -> dict[str, Value]:
     """Return all attributes for the job ad. With `fallback`, ours are also sent under their Chirp names."""
     all_runs = earlier + record.usage
     values = extra | {name: getattr(all_runs, total.field) for name, total in CUMULATIVE.items()}
     values |= of_run(record)
     copies = {FALLBACK_PREFIX + name: value for name, value in values.items()} if fallback else {}
-    # Where we have no figure, HTCondor's own is better than none.
-    counts = ((mirror, count) for mirror in MIRRORS if (count := getattr(record.usage, mirror.field)) is not None)
-    mirrors = {mirror.name: count // 1024 if mirror.unit == "KiB" else count / 10**6 for mirror, count in counts}
     # Send the mirrors late: any update that the starter sends between them and its last one resets them.
     state = {"DockerNetState": values.pop("DockerNetState")}
-    return {**copies, **values, **mirrors, **state}
+    return {**copies, **values, **mirrors(record.usage), **state}
 
 
 def adstash_properties(classes: Iterable[str]) -> dict[str, dict[str, str]]:

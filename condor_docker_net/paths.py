@@ -13,6 +13,7 @@ JOURNAL = RUNTIME / "journal"
 NAMESPACES = RUNTIME / "netns"
 HOSTS = RUNTIME / "hosts"
 CLOSED_INTERFACES = RUNTIME / "closed-interfaces.json"
+CONNTRACK_UNCOUNTED = RUNTIME / "conntrack-uncounted"
 STAGE = Path(protocol.STAGE)
 PROXY_SOCKET = RUNTIME / "docker.sock"
 PROXY_LINK = RUNTIME / "docker.link"
@@ -21,6 +22,7 @@ LOG = Path("/var/log/condor_docker_net/daemon.log")
 OFFLINE = RUNTIME / "offline.conf"
 DUTIES = Path("/var/lib/condor_docker_net/duties")
 VOLUMES = Path("/var/lib/condor_docker_net-volumes")  # beside the ledger's directory, which users cannot enter
+WHOIS = Path("/var/lib/condor_docker_net-whois")  # likewise; HTCondor serves these files to its administrators
 DEVICE_NODES = Path("/dev/condor_docker_net")  # /run is mounted nodev
 
 # Accounting's files, unless a knob says otherwise.

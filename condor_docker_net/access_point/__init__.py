@@ -1,1 +1,1 @@
-"""The ingest service, which fills the access point's ledger. condor_master runs it; it drops to HTCondor's user."""
+"""The ingest service, which fills the access point's ledger and keeps job ads current. condor_master runs it."""

@@ -4,7 +4,6 @@ import contextlib
 import os
 import pwd
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +16,23 @@ from ..accounting.accounts import Accounts
 from ..errors import Error, explained
 from ..kernel.system import replace_file
 from ..logs import log, start_logging
+from ..schedulers.htcondor.courier import Courier
+from ..schedulers.htcondor.pool_ads import period
 from ..settings import config as configuration
 from ..settings import knobs
 from ..settings.config import Config
 from . import folders, spool
+from .exchange import Exchange, Terms
 from .spool import Outcome
 
 LOG_NAME = "DockerNetIngestLog"
-_KNOBS = ("DOCKER_NET_AP_LEDGER", "DOCKER_NET_EXPORT_DIR", "DOCKER_NET_RETENTION")
+_KNOBS = (
+    "DOCKER_NET_AP_LEDGER",
+    "DOCKER_NET_EXPORT_DIR",
+    "DOCKER_NET_RETENTION",
+    "DOCKER_NET_EDIT_RATE",
+    "DOCKER_NET_UPDATE_INTERVAL",
+)
 _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PAUSE_SECONDS = 1
 _RETRY_SECONDS = 3
@@ -39,6 +47,11 @@ class Plan:
     owns_epochs: bool  # False if the site set JOB_EPOCH_HISTORY_DIR itself; we then delete nothing there
     shared: Path
     retention: float | None
+    terms: Terms
+
+    def since(self) -> float:
+        """Return the time from which runs are kept."""
+        return time.time() - self.retention if self.retention else 0
 
 
 def plan(config: Config) -> Plan:
@@ -48,7 +61,8 @@ def plan(config: Config) -> Plan:
     epochs = Path(text) if (text := config.effective.get("JOB_EPOCH_HISTORY_DIR")) else None
     spool_folder = _folder(config, "SPOOL")
     owned = epochs == spool_folder / paths.EPOCHS
-    return Plan(settings.ap_ledger, spool_folder, epochs, owned, settings.export_dir, settings.retention)
+    terms = Terms(config.schedd_name, period(settings.update_interval), settings.edit_rate, config.shadow_interval)
+    return Plan(settings.ap_ledger, spool_folder, epochs, owned, settings.export_dir, settings.retention, terms)
 
 
 def _folder(config: Config, knob: str) -> Path:
@@ -60,6 +74,11 @@ def _folder(config: Config, knob: str) -> Path:
 def problems_file(config: Config) -> Path:
     """Return the file where ingest lists its problems for doctor. LOCK is usually in memory, safe from a full disk."""
     return _folder(config, "LOCK") / "DockerNetIngestProblems"
+
+
+def warnings_file(config: Config) -> Path:
+    """Return the file where ingest lists what keeps it from using the collector, or from editing job ads."""
+    return _folder(config, "LOCK") / "DockerNetIngestWarnings"
 
 
 def _become_owner(folder: Path) -> None:
@@ -83,9 +102,6 @@ class Ingest:
         self._exported: tuple[str, range] | None = None
         self._is_open = False
 
-    def _since(self) -> float:
-        return time.time() - self._plan.retention if self._plan.retention else 0
-
     def _open(self) -> Accounts:
         """Return the ledger, after an empty write that creates or migrates it if necessary."""
         if not self._is_open or not self._ledger.path.exists():
@@ -101,13 +117,13 @@ class Ingest:
             raise Error("cannot ingest: JOB_EPOCH_HISTORY_DIR is not set; run condor_docker_net setup")
         if self._plan.owns_epochs:
             return spool.drain(folder, ledger)
-        return folders.read_epochs(folder, ledger, self._since())
+        return folders.read_epochs(folder, ledger, self._plan.since())
 
     def imports(self) -> Outcome:
         self._open()
         if self._plan.shared == paths.LOCAL_EXPORTS and not self._plan.shared.exists():
             return Outcome()
-        return self._shared.read(self._since())
+        return self._shared.read(self._plan.since())
 
     def export(self) -> Outcome:
         if self._plan.shared != paths.LOCAL_EXPORTS and (extent := self._open().extent()) != self._exported:
@@ -116,7 +132,7 @@ class Ingest:
         return Outcome()
 
     def prune(self) -> Outcome:
-        return Outcome(unfinished=bool(self._plan.retention and self._open().prune(self._since())))
+        return Outcome(unfinished=bool(self._plan.retention and self._open().prune(self._plan.since())))
 
 
 def once(this: Plan, patience: float = 5) -> Iterator[Outcome]:
@@ -145,33 +161,38 @@ def backfill(this: Plan, files: Sequence[Path]) -> Iterator[Outcome]:
 
 
 def follow() -> None:
-    """Repeat the steps until stopped. On condor_reconfig (SIGHUP), re-execute to load new settings and new code."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    master, config = os.getppid(), configuration.load()
+    """Repeat the steps until a signal comes, even condor_reconfig's: condor_master then starts us again, as root."""
+    if signal.SIGHUP in signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) and os.geteuid():
+        os._exit(0)  # an earlier release has executed us in its own place, after it gave up root
+    master, config, courier = os.getppid(), configuration.load(), Courier()
     _become_owner(_folder(config, "SPOOL"))
     os.umask(0o022)
     start_logging(_folder(config, "LOG") / LOG_NAME, megabytes=1)
     problems: dict[str, str] = {}
+    findings = {problems_file(config): problems}
     try:
-        ingest = Ingest(plan(config))
+        this = plan(config)
     except Error as error:
         problems["knobs"] = str(error)
         log.error("%s", error)
     else:
+        ingest, exchange = Ingest(this), Exchange(this.terms, courier, Accounts(this.ledger), this.since)
+        findings[warnings_file(config)] = exchange.warnings
         # A thread each, so that a shared folder that hangs does not hold up the epochs.
         for step in (ingest.epochs, ingest.imports, ingest.export, ingest.prune):
             pause = _PRUNE_SECONDS if step == ingest.prune else _PAUSE_SECONDS
             threading.Thread(target=_repeat, args=(step, pause, problems), daemon=True).start()
-    shown, received = None, None
-    while not received and os.getppid() == master:
-        if (text := "".join(f"{line}\n" for line in sorted(set(problems.copy().values())))) != shown:
-            with contextlib.suppress(OSError):
-                replace_file(problems_file(config), text.encode(errors="replace"), 0o644)
-                shown = text
+        threading.Thread(target=exchange.keep_current, daemon=True).start()
+    shown: dict[Path, str] = {}
+    received = None
+    while not received and os.getppid() == master and courier.is_alive:
+        for path, texts in findings.items():
+            if (text := "".join(f"{line}\n" for line in sorted(set(texts.copy().values())))) != shown.get(path):
+                with contextlib.suppress(OSError):
+                    replace_file(path, text.encode(errors="replace"), 0o644)
+                    shown[path] = text
         received = signal.sigtimedwait(_SIGNALS, _PAUSE_SECONDS)
-    if received and received.si_signo == signal.SIGHUP:
-        os.execv(sys.executable, sys.orig_argv)
-    os._exit(0)  # no clean-up is needed: every step survives a crash
+    os._exit(0)  # no clean-up is needed: every step survives a crash, and the courier ends with its input
 
 
 def _repeat(step: Callable[[], Outcome], pause: float, problems: dict[str, str]) -> None:

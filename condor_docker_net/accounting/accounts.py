@@ -40,6 +40,7 @@ FORMAT = Format(
             "CREATE TABLE node_records (run INTEGER NOT NULL, run_id TEXT NOT NULL, slot TEXT, series BLOB)",
             "CREATE INDEX node_records_by_run ON node_records (run)",
             # The files that we read but may not delete. A `problem` sets one aside until its stamp changes.
+            # The nodes' bookmarks are here too.
             "CREATE TABLE files (folder TEXT, name TEXT, stamp TEXT NOT NULL, problem TEXT, "
             "PRIMARY KEY (folder, name)) WITHOUT ROWID",
             "CREATE TABLE identity AS SELECT lower(hex(randomblob(4))) AS id, 0 AS last_number",
@@ -104,6 +105,21 @@ class Accounts:
             notes = ((folder, name, *note) for name, note in (files or {}).items())
             database.executemany("INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?)", notes)
             return take_in(database, arrivals, own=own)
+
+    def runs_of(self, jobs: Iterable[Mapping[str, Any]]) -> list[list[Run]]:
+        """Return the runs of each job, in order. A job is given by ClusterId, ProcId and GlobalJobId."""
+        names = ("ClusterId", "ProcId", "GlobalJobId")
+        query = (
+            f"SELECT {COLUMNS} FROM runs WHERE {' AND '.join(f'{name} = ?' for name in names)} ORDER BY DockerNetRun"
+        )
+        with FORMAT.reading(self.path) as database:
+            return [list(map(decode, database.execute(query, [job.get(name) for name in names]))) for job in jobs]
+
+    def ads_of(self, runs: Sequence[Run]) -> list[Run | None]:
+        """Return the ledger's version of each run, if its job ad has arrived."""
+        described = ([one for one in known if one[reports.SOURCE] != reports.NODE] for known in self.runs_of(runs))
+        pairs = zip(runs, described, strict=True)
+        return [next((ad for ad in ads if ad["DockerNetRun"] == run["DockerNetRun"]), None) for run, ads in pairs]
 
     def files(self, folder: str) -> Seen:
         with FORMAT.reading(self.path) as database:

@@ -54,6 +54,15 @@ class Format:
                     raise Error(f"the {self.title} {path} is not ready: it is empty, or awaits an upgrade")
                 yield database
 
+    def upgrade(self, path: Path) -> None:
+        """Migrate a file that an earlier release wrote. One that is current is only read."""
+        try:
+            with self.reading(path):
+                pass
+        except Error:
+            with self.writing(path):
+                pass
+
     def migrate(self, database: sqlite3.Connection) -> None:
         (version,) = database.execute("PRAGMA user_version").fetchone()
         for number, statements in enumerate(self.migrations[version:], version + 1):

@@ -38,12 +38,14 @@ class Damaged(Error):
     """An export file is corrupt or foreign, so reading it again will not help."""
 
 
+def line_of(record: Report) -> dict[str, object]:
+    of_node = {"run_id": record.run_id, "series": record.series} if record.source == reports.NODE else {}
+    return {"source": record.source, "run": record.run, **of_node}
+
+
 def encode(records: Sequence[Report]) -> bytes:
     lines: list[dict[str, object]] = [{"format": FORMAT, "version": VERSION, "records": len(records)}]
-    for record in records:
-        lines.append({"source": record.source, "run": record.run})
-        if record.source == reports.NODE:
-            lines[-1] |= {"run_id": record.run_id, "series": record.series}
+    lines += map(line_of, records)
     text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
     return gzip.compress(text.encode(), compresslevel=6, mtime=0)
 
@@ -62,14 +64,14 @@ def decode(content: bytes) -> list[Report]:
             raise Damaged(f"it has version {header['version']!r}, and this release knows {VERSION}; upgrade")
         if header["records"] != len(lines):
             raise Damaged("it is torn")
-        return [_report(line) for line in lines]
+        return [report_of(line) for line in lines]
     except (zlib.error, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Damaged("it is damaged, or not an export of condor_docker_net") from None
     except Error as error:
         raise Damaged(str(error)) from None
 
 
-def _report(line: Any) -> Report:
+def report_of(line: Any) -> Report:
     if line["source"] == reports.AD:
         return reports.checked(reports.AD, line["run"])
     points = line["series"]

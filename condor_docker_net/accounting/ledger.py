@@ -2,13 +2,14 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 
 from ..values import Job, Record, Usage
 from . import reports, series
 from .database import Format, insert
+from .reports import Report
 
 _COLUMNS_1 = """
     run_id TEXT NOT NULL UNIQUE, global_id TEXT NOT NULL, cluster INTEGER NOT NULL, proc INTEGER NOT NULL,
@@ -88,8 +89,23 @@ class Ledger:
             ).fetchone()
             return f"ep-{name}", range(first or last + 1, last + 1)
 
-    def reports(self, numbers: range) -> list[reports.Report]:
+    def reports(self, numbers: range) -> list[Report]:
         return [reports.of_record(record) for record in self._read("id >= ? AND id < ?", numbers.start, numbers.stop)]
+
+    def last(self) -> tuple[int, str]:
+        """Return the number and the run id of the newest record, or 0 and an empty text."""
+        with FORMAT.reading(self.path) as database:
+            number, run_id = database.execute("SELECT ifnull(max(id), 0), ifnull(run_id, '') FROM runs").fetchone()
+            return number, run_id
+
+    def run_id(self, number: int) -> str | None:
+        with FORMAT.reading(self.path) as database:
+            return next((row[0] for row in database.execute("SELECT run_id FROM runs WHERE id = ?", [number])), None)
+
+    def following(self, number: int, prefix: str, *, newest_first: bool = False) -> Iterator[tuple[int, Report]]:
+        """Yield the records after a number whose job's global id begins with `prefix`, each with its number."""
+        condition = f"id > ? AND instr(global_id, ?) = 1 ORDER BY id {'DESC' * newest_first}"
+        return ((row["id"], reports.of_record(_record(row))) for row in self._rows(condition, (number, prefix), "runs"))
 
     def ended(self, cluster: int | None = None) -> Iterator[Record]:
         return self._read("1") if cluster is None else self._read("cluster = ?", cluster)
@@ -100,17 +116,20 @@ class Ledger:
         ended = self._read("ended >= ? AND started <= ?", begin, end)
         return list({record.run_id: record for record in (*under_way, *ended)}.values())
 
-    def over(self, run_ids: Iterable[str]) -> set[str]:
-        """Return those of the run ids that have a final record."""
+    def ends(self, run_ids: Iterable[str]) -> dict[str, float]:
+        """Return when each of these runs ended, for those that have a final record."""
         with FORMAT.reading(self.path) as database:
-            return {one for one in run_ids if database.execute("SELECT 1 FROM runs WHERE run_id = ?", [one]).fetchone()}
+            query = "SELECT run_id, ended FROM runs WHERE run_id = ?"
+            return dict(row for one in run_ids for row in database.execute(query, [one]))
 
     def _read(self, condition: str, *values: float, table: str = "runs") -> Iterator[Record]:
+        return map(_record, self._rows(condition, values, table))
+
+    def _rows(self, condition: str, values: Sequence[object], table: str) -> Iterator[sqlite3.Row]:
         with FORMAT.reading(self.path) as database:
             database.row_factory = sqlite3.Row
             query = f"SELECT * FROM {table} LEFT JOIN series USING (run_id) WHERE {condition}"
-            for row in database.execute(query, values):
-                yield _record(row)
+            yield from database.execute(query, values)
 
 
 def _row(record: Record, now: float) -> dict[str, object]:

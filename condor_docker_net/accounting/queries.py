@@ -24,6 +24,30 @@ SUMS = {
     "PartialRuns": "count(nullif(DockerNetState IS NOT 'final' OR NetworkIn IS NULL OR BlkioWriteBytes IS NULL, 0))",
 }
 
+CLASS = "Class"
+_PERIODS = {"Day": "%Y-%m-%d", "Month": "%Y-%m"}
+# Only traffic is known by class. A run without classes, and what its classes leave over, is outside.
+CLASS_SUMS = {name: SUMS[name] for name in ("Runs", "NetworkIn", "NetworkOut", "PartialRuns")}
+_BY_CLASS = """
+WITH chosen AS (SELECT {kept}, NetworkIn, NetworkOut, details FROM runs WHERE {where}),
+inside AS (
+    SELECT chosen.*, substr(key, 11) AS Class, value AS ClassIn,
+        json_extract(details, '$.NetworkOut_' || substr(key, 11)) AS ClassOut
+    FROM chosen, json_each(details) WHERE key GLOB 'NetworkIn_*' AND key != 'NetworkIn_outside' AND type = 'integer'
+),
+shares AS (
+    SELECT {kept}, Class, ClassIn AS NetworkIn, ClassOut + 0 AS NetworkOut FROM inside
+    UNION ALL SELECT {kept}, 'outside', {outside} FROM chosen
+)
+SELECT {columns} FROM shares WHERE Class = ifnull(?, Class) {tail}
+"""
+_KEPT = "Owner, AcctGroup, Machine, CompletionDate, DockerNetState, BlkioWriteBytes"
+_OUTSIDE = ", ".join(
+    f"max({way} - (SELECT CAST(total(value) AS INTEGER) FROM json_each(details) WHERE key GLOB '{way}_*' "
+    f"AND key != '{way}_outside' AND type = 'integer'), 0)"
+    for way in ("NetworkIn", "NetworkOut")
+)
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -94,18 +118,32 @@ class Query:
         rows = self._select("details", "AND details NOT NULL")
         return sorted({name for (text,) in rows for name in json.loads(text)})
 
-    def sums(self, by: Sequence[str]) -> list[dict[str, Any]]:
-        """Return the SUMS, grouped by the columns in `by`. A sum of only undefined figures is None."""
-        keys = ", ".join(name + " COLLATE NOCASE" * (name != "Owner") for name in by)
-        columns, tail = ", ".join([*by, *SUMS.values()]), f"GROUP BY {keys} ORDER BY {keys}" if by else ""
+    def sums(self, by: Sequence[str], only: str | None = None) -> list[dict[str, Any]]:
+        """Return the SUMS, grouped by the keys in `by`. A sum of only undefined figures is None.
+
+        A key is a column, Day, Month or CLASS. By class, or for `only` one, the sums beyond CLASS_SUMS are None.
+        """
+        is_split = CLASS in by or only is not None
+        sums = CLASS_SUMS if is_split else SUMS
+        keys = [_key(name) for name in by]
+        order = ", ".join(key + " COLLATE NOCASE" * (key != "Owner") for key in keys)
+        columns, tail = ", ".join([*keys, *sums.values()]), f"GROUP BY {order} ORDER BY {order}" if by else ""
+
+        def fetch(columns: str) -> list[Any]:
+            if not is_split:
+                return self._select(columns, tail).fetchall()
+            query = _BY_CLASS.format(where=self._where, kept=_KEPT, outside=_OUTSIDE, columns=columns, tail=tail)
+            return self._database.execute(query, [*self._values, only]).fetchall()
+
         try:
-            rows = self._select(columns, tail).fetchall()
+            rows = fetch(columns)
         except sqlite3.OperationalError as error:
             if "overflow" not in str(error):
                 raise
             # Sum as floats, so that one owner's absurd figures do not break the report for everybody.
-            rows = self._select(columns.replace("sum(", "sum(1.0 * "), tail).fetchall()
-        return [row for values in rows if (row := dict(zip((*by, *SUMS), values, strict=True)))["Runs"]]
+            rows = fetch(columns.replace("sum(", "sum(1.0 * "))
+        blank = dict.fromkeys((*by, *SUMS))
+        return [row for values in rows if (row := blank | dict(zip((*by, *sums), values, strict=True)))["Runs"]]
 
     def series(self, run: Run) -> list[tuple[str, list[list[int]]]]:
         """Return the slot and the points of each node that has reported a time series for the run."""
@@ -118,6 +156,10 @@ class Query:
 def cluster_of(job: str | None) -> int | None:
     match = _JOB_ID.fullmatch(job or "")
     return int(match[1]) if match else None
+
+
+def _key(name: str) -> str:
+    return f"strftime('{_PERIODS[name]}', CompletionDate, 'unixepoch', 'localtime')" if name in _PERIODS else name
 
 
 def _glob(pattern: str) -> str:

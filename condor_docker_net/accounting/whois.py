@@ -1,48 +1,74 @@
 """Finds the job behind a port or an address: in the connection log, or in the ledger for jobs that are not logged."""
 
 import socket
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 from .. import paths
 from ..values import Job, Record
-from .connections import Connection, Gap, Log
+from .connections import Connection, Gap, Log, Question
 from .ledger import Ledger
 
 _PROTOCOLS = {getattr(socket, f"IPPROTO_{name.upper()}"): name for name in ("tcp", "udp", "icmp", "icmpv6", "sctp")}
 UNLOGGED_MODES = ("host", "bridge")
+_COUNTS = ("BytesIn", "BytesOut")
+
+Match = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Answer:
-    matches: list[dict[str, object]]
+    matches: list[Match]
     suspects: list[Record]  # runs that were under way then, in a mode whose connections are not logged
     gaps: list[Gap]
 
 
-def ask(ledger: Path, begin: float, end: float, address: IPv4Address | IPv6Address | None, port: int | None) -> Answer:
-    runs = {record.run_id: record for record in Ledger(ledger).during(begin, end)}
-    during = runs.values()
+def ask(ledger: Path, question: Question) -> Answer:
+    during = Ledger(ledger).during(question.begin, question.end)
     log = Log(paths.connections(ledger))
-    packed = address.packed if address else None
-    connections, gaps = log.find(begin, end, packed, port) if log.path.exists() else ([], [])
-    # conntrack keeps a connection for a while after its job has gone, so drop the runs that had already ended.
-    over = Ledger(ledger).over({connection.run_id for connection in connections} - runs.keys())
-    matches = [_of_connection(one, runs.get(one.run_id)) for one in connections if one.run_id not in over]
+    connections, gaps = log.find(question) if log.path.exists() else ([], [])
     connected = {connection.run_id for connection in connections}
+    matches = of_connections(connections, Ledger(ledger).ends(connected), question)
+    address = str(ip_address(question.address)) if question.address and not question.to else None
     holders = [
         record
         for record in during
-        if address and record.address == str(address) and record.mode != "host" and record.run_id not in connected
-        if port is None or record.mode != "nat"
+        if address and record.address == address and record.mode != "host" and record.run_id not in connected
+        if question.port is None or record.mode != "nat"
     ]
-    matches += map(_of_holder, holders)
     suspects = [record for record in during if record.mode in UNLOGGED_MODES and record not in holders]
-    return Answer(matches, suspects, list(gaps))
+    return Answer(matches + list(map(_of_holder, holders)), suspects, gaps)
 
 
-def _of_job(job: Job) -> dict[str, object]:
+def of_connections(connections: Iterable[Connection], ends: Mapping[str, float], question: Question) -> list[Match]:
+    """Return the matches, given the ends of the runs that are over. conntrack keeps a connection after its job."""
+    alive = (one for one in connections if ends.get(one.run_id, question.begin) >= question.begin)
+    return [_of_connection(one, ends.get(one.run_id)) for one in alive]
+
+
+def summary(matches: Iterable[Match]) -> list[Match]:
+    """Return a row for each run on each slot, with its connections and their bytes, the most bytes first."""
+    runs: dict[object, list[Match]] = defaultdict(list)
+    for match in matches:
+        runs[match["GlobalJobId"], match["DockerNetRun"], match["Slot"]].append(match)
+    rows = []
+    for own in runs.values():
+        untils = [match["Until"] for match in own]
+        row = {name: own[0][name] for name in _of_job(Job("", 0, 0, 0))}
+        row |= {"From": min(match["From"] for match in own), "Until": None if None in untils else max(untils)}
+        row["Connections"] = sum(match["Protocol"] is not None for match in own)
+        for name in _COUNTS:
+            known = [match[name] for match in own if match[name] is not None]
+            row[name] = sum(known) if known else None
+        rows.append(row)
+    return sorted(rows, key=lambda row: (sum(row[name] or 0 for name in _COUNTS), row["Connections"]), reverse=True)
+
+
+def _of_job(job: Job) -> Match:
     return {
         "GlobalJobId": job.global_id,
         "ClusterId": job.cluster,
@@ -53,9 +79,9 @@ def _of_job(job: Job) -> dict[str, object]:
     }
 
 
-def _of_connection(connection: Connection, run: Record | None) -> dict[str, object]:
+def _of_connection(connection: Connection, ended: float | None) -> Match:
     protocol, inbound, job_address, job_port, address, port, remote_address, remote_port = connection.ends
-    ends = [when for when in (connection.forgotten, run and run.ended) if when]
+    ends = [when for when in (connection.forgotten, ended) if when]
     return _of_job(connection.job) | {
         "From": connection.opened,
         "Until": int(min(ends)) if ends else None,
@@ -67,11 +93,12 @@ def _of_connection(connection: Connection, run: Record | None) -> dict[str, obje
         "Port": port or None,
         "RemoteAddress": str(ip_address(remote_address)),
         "RemotePort": remote_port or None,
+        **dict(zip(_COUNTS, connection.counts, strict=True)),
     }
 
 
-def _of_holder(run: Record) -> dict[str, object]:
+def _of_holder(run: Record) -> Match:
     """Return the match for a run that held the address but has no logged connection."""
     times = {"From": int(run.started), "Until": run.ended and int(run.ended)}
-    unknown = dict.fromkeys(("Protocol", "Direction", "JobPort", "Port", "RemoteAddress", "RemotePort"))
+    unknown = dict.fromkeys(("Protocol", "Direction", "JobPort", "Port", "RemoteAddress", "RemotePort", *_COUNTS))
     return _of_job(run.job) | times | unknown | {"NetworkAddress": run.address, "Address": run.address}

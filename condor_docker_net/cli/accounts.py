@@ -6,22 +6,43 @@ import json
 from pathlib import Path
 
 from . import dates
-from .options import AddVerb, add_period, address_option, complain, port_option, positive, time_option
+from .options import (
+    AddVerb,
+    add_period,
+    address_option,
+    class_option,
+    complain,
+    names_option,
+    place_option,
+    port_option,
+    positive,
+    time_option,
+)
 
 TOP_ORDERS = ("rate", "in", "out", "total", "disk", "memory")
+TOP_KEYS = {"owner": "Owner", "group": "AcctGroup", "host": "Machine"}
 
 
 def add_verbs(verb: AddVerb) -> None:
     top = verb("top", _run, "show running jobs by their network rate, live")
-    top.add_argument(
-        "--pool", nargs="?", const="", metavar="COLLECTOR", help="the whole pool's jobs, from the slot ads"
-    )
+    top.add_argument("--pool", nargs="?", const="", metavar="COLLECTOR", help="the whole pool's jobs")
+    keys = names_option(*TOP_KEYS)
+    top.add_argument("--by", type=keys, action="extend", metavar="owner|group|host", help="show sums instead of jobs")
+    top.add_argument("--class", type=class_option, dest="only", metavar="NAME", help="only this traffic class")
+    top.add_argument("--nodes", action="store_true", help="with --pool and --json, also each node's row")
     top.add_argument("--sort", type=str.lower, choices=TOP_ORDERS, default=TOP_ORDERS[0], help="default: rate")
     top.add_argument("-d", "--interval", type=positive, metavar="SECONDS", help="default: 2, and 10 with --pool")
     top.add_argument("--once", action="store_true", help="print one table, as when the output is no terminal")
 
-    whois = verb("whois", _run, "name the job and owner behind a connection of this node, also long after it closed")
-    whois.add_argument("--at", type=time_option, required=True, metavar="TIME", help=f"like {dates.EXAMPLES}")
+    whois = verb("whois", _run, "name the job and owner behind a connection, also long after it closed")
+    whois.add_argument("--pool", nargs="?", const="", metavar="COLLECTOR", help="ask all nodes, as their administrator")
+    whois.add_argument("--at", type=time_option, metavar="TIME", help=f"like {dates.EXAMPLES}; or 01:00-02:00")
+    whois.add_argument("-b", "--begin", type=time_option, metavar="TIME", help="instead of --at: from TIME on")
+    whois.add_argument("-e", "--end", type=time_option, metavar="TIME", help="up to TIME (default: now)")
+    whois.add_argument(
+        "--to", type=place_option, metavar="PLACE[:PORT]", help="the other end: an address, network, host or class"
+    )
+    whois.add_argument("--summary", action="store_true", help="a row for each job, with its connections and bytes")
     whois.add_argument("--port", type=port_option, metavar="P", help="this node's port, as the other end saw it")
     whois.add_argument(
         "--address",

@@ -16,13 +16,19 @@ _SECONDS = {
     **dict.fromkeys(("w", "week"), 7 * 86400),
 }
 _YEARS = range(1970, 3000)
+_CLOCK = r"\d\d?(?::\d\d){0,2}(?: ?[ap]m)?"
+_CLOCKS = re.compile(
+    rf"(?P<day>.*[ T])??(?=[^ ]*:|.*[ap]m)(?P<first>{_CLOCK})(?P<dash> ?(?:-|\u2013|\.\.) ?| to | until )"
+    rf"(?P<last>{_CLOCK})(?: ?(?P<zone>UTC|GMT|Z| [+-]\d\d:?\d\d))?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Span:
     begin: float
     end: float  # the first moment after it
-    is_days: bool = False  # it has no time of day
+    is_whole: bool = False  # it is a range or has no time of day, so that a period up to it includes it
 
 
 def parse(text: str, now: datetime | None = None) -> Span:
@@ -30,7 +36,7 @@ def parse(text: str, now: datetime | None = None) -> Span:
     now = now or datetime.now()
     words = " ".join(text.strip("\"' \t\r\n").split())
     try:
-        if span := _relative(words.lower(), now) or _digits(words, now) or _written(words, now):
+        if span := _range(words, now) or _single(words, now):
             return span
     except _Ambiguous:
         raise
@@ -41,6 +47,51 @@ def parse(text: str, now: datetime | None = None) -> Span:
 
 class _Ambiguous(ValueError):
     pass
+
+
+def _single(text: str, now: datetime) -> Span | None:
+    return _relative(text.lower(), now) or _digits(text, now) or _written(text, now)
+
+
+def _range(text: str, now: datetime) -> Span | None:
+    """Parse two times of day, such as 01:00-02:00, or two times around `to` or `..`. It ends as the second begins."""
+    if match := _CLOCKS.fullmatch(text):
+        day, first, dash, last = match["day"] or "", match["first"], match["dash"], match["last"]
+        if _is_offset(text, day, first, dash, last):
+            return None
+        if not re.search(r":|[ap]m", first, re.I):  # as in 1-2pm
+            first += last[-2:] if last[-1] in "mM" else ":00"
+        last += ":00" * last.isdecimal()
+        one, other = (_single(f"{day}{clock} {match['zone'] or ''}".strip(), now) for clock in (first, last))
+        if not one or not other:
+            return None
+        begin, end = (datetime.fromtimestamp(span.begin) for span in (one, other))
+        if end < begin:  # it crosses midnight: the last one, unless the day is given
+            begin, end = (begin, end + timedelta(days=1)) if day else (begin - timedelta(days=1), end)
+        return Span(begin.timestamp(), end.timestamp(), is_whole=True)
+    if len(parts := re.split(r"(?i) ?\.\. ?| (?:to|until|-|\u2013) (?!\d{4}$)", text)) != 2:
+        return None
+    if not (one := _single(parts[0], now)) or not (other := _single(parts[1], now)):
+        raise ValueError
+    if (stop := other.end if other.is_whole else other.begin) <= one.begin:
+        raise _Ambiguous(f"{text!r} ends before it begins")
+    return Span(one.begin, stop, is_whole=True)
+
+
+def _is_offset(text: str, day: str, first: str, dash: str, last: str) -> bool:
+    """Return whether the second of two times of day is really an offset from UTC. Raises if it could be either."""
+    offset = re.fullmatch(r"(0\d|1[0-2])(:[03]0)?", last)
+    if not offset or dash not in ("-", " -") or ":" not in first:
+        return False
+    if dash == " -" or day.endswith("T"):
+        return True
+    if not re.search(r"\d", day):
+        return False
+    if first.count(":") == 2 or first.zfill(5) >= f"{offset[1]}{offset[2] or ':00'}":
+        return True
+    raise _Ambiguous(
+        f"{text!r} may be a range or a time with an offset; write '{first} to {last}' or '{first} -{last}'"
+    )
 
 
 def _add_months(moment: datetime, months: int) -> datetime:

@@ -48,7 +48,7 @@ def add_period(parser: argparse.ArgumentParser) -> None:
 def period(options: argparse.Namespace) -> tuple[float | None, float | None]:
     """Return the begin and end that -b, -e and -d select, or exit if they contradict each other."""
     begin = options.begin and options.begin.begin
-    end = options.end and (options.end.end if options.end.is_days else options.end.begin)
+    end = options.end and (options.end.end if options.end.is_whole else options.end.begin)
     if options.days:
         if options.begin and options.end:
             options.usage_error("give at most two of -b, -e and -d")
@@ -68,12 +68,43 @@ def port_option(text: str) -> int:
     return int(match[1])
 
 
+def place_option(text: str) -> tuple[str, int | None]:
+    """Parse an address, a network, a host or a traffic class, with or without :PORT."""
+    name, port = _with_port(text)
+    if not re.fullmatch(r"[\w.:/-]+", name):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an address, a network, a host or a traffic class")
+    return name, port
+
+
+def names_option(*choices: str) -> Callable[[str], list[str]]:
+    """Return a parser for a list of these words, in any case, separated by commas or spaces."""
+
+    def parse(text: str) -> list[str]:
+        words = [word if word in choices else word.removesuffix("s") for word in re.findall(r"[^\s,]+", text.lower())]
+        if not words or not set(words) <= set(choices):
+            raise argparse.ArgumentTypeError(f"expected any of {', '.join(choices)}, not {text!r}")
+        return words
+
+    return parse
+
+
+def class_option(text: str) -> str:
+    if not re.fullmatch(r"\w{1,64}", name := text.strip().lower(), re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of a traffic class")
+    return name
+
+
+def _with_port(text: str) -> tuple[str, int | None]:
+    match = re.fullmatch(r"\[(.*)\](?::(.*))?|([^:]*|.*/\d+):([^:]*)", text.strip())
+    host, port = (match[1] or match[3], match[2] or match[4]) if match else (text.strip(), None)
+    return host or "", port_option(port) if port else None
+
+
 def address_option(text: str) -> tuple[IPv4Address | IPv6Address, int | None]:
     """Parse ADDRESS or ADDRESS:PORT. A host name is refused, because it may have meant another address then."""
-    match = re.fullmatch(r"\[(.*)\](?::(.*))?|([^:]*):([^:]*)", text.strip())
-    host, port = (match[1] or match[3], match[2] or match[4]) if match else (text.strip(), None)
+    host, port = _with_port(text)
     try:
-        address = ip_address(host or "")
+        address = ip_address(host)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not an IPv4 or IPv6 address") from None
-    return getattr(address, "ipv4_mapped", None) or address, port_option(port) if port else None
+    return getattr(address, "ipv4_mapped", None) or address, port

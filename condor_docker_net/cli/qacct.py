@@ -14,10 +14,18 @@ from ..accounting.queries import Query, Selection
 from ..errors import Error
 from ..settings import config
 from . import dates, runs, table
-from .options import add_period, period, positive
+from .options import add_period, class_option, names_option, period, positive
 
 _PROGRAM = "condor_qacct"
 _GROUPINGS = {"Machine": "host", "AcctGroup": "group", "Owner": "owner"}
+_KEYS = {
+    "owner": "Owner",
+    "group": "AcctGroup",
+    "host": "Machine",
+    "class": queries.CLASS,
+    "day": "Day",
+    "month": "Month",
+}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -38,6 +46,14 @@ def parser() -> argparse.ArgumentParser:
     choice("-o", "--owner", "OWNER", "only this owner's runs; alone, a sum for each owner")
     choice("-g", "--group", "GROUP", "the same by accounting group; a group includes its subgroups")
     choice("-h", "--host", "HOST", "the same by execute point")
+    top.add_argument(
+        "--by",
+        type=names_option(*_KEYS),
+        action="extend",
+        metavar="KEY,...",
+        help=f"a sum for each {', '.join(_KEYS)} or combination of them, and a total",
+    )
+    top.add_argument("--class", type=class_option, dest="only", metavar="NAME", help="sum only this class's traffic")
     add_period(top)
     top.add_argument("-f", "--file", type=Path, help="read this ledger, export or shared folder")
     output = top.add_mutually_exclusive_group()
@@ -58,6 +74,8 @@ def main() -> int:
     begin, end = period(options)
     if options.job is None and (options.plot or options.run is not None):
         top.error("--plot and --run need -j")
+    if options.job is not None and (options.by or options.only):
+        top.error("--by and --class make sums, and -j shows single runs; give one or the other")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
@@ -129,17 +147,26 @@ def _plot(query: Query, found: list[reports.Run], file: Path) -> None:
                 warn(f"drew run {run['DockerNetRun']} of {len(found)}; --run chooses another")
             return
     raise Error(
-        "there is nothing to draw: only the node's record has a run's series, and none has come here "
-        "through DOCKER_NET_EXPORT_DIR"
+        "there is nothing to draw: only the node's record has a run's series, and none has come here yet; "
+        "it usually takes half a minute, and condor_docker_net doctor says what keeps it"
     )
 
 
 def _sum(query: Query, options: argparse.Namespace) -> None:
-    by = [column for column, option in _GROUPINGS.items() if getattr(options, option) is not None]
-    sums = query.sums(by)
+    if options.by:  # -o NAME then only narrows
+        bare = (column for column, option in _GROUPINGS.items() if getattr(options, option) == "")
+        by = list(dict.fromkeys([*(_KEYS[key] for key in options.by), *bare]))
+    else:
+        by = [column for column, option in _GROUPINGS.items() if getattr(options, option) is not None]
+    sums = query.sums(by, options.only)
+    if options.only and not sums and query.sums([]):
+        raise Error(f"none of these runs has the traffic class {options.only}; --by class lists those that they have")
+    if options.by:
+        totals = [dict.fromkeys(by) | total | {runs.TOTAL: True} for total in query.sums([], options.only)]
+        sums = [row | {runs.TOTAL: False} for row in sums] + totals
     if options.json:
         runs.print_json(sums)
     elif options.csv:
-        runs.print_csv([*by, *queries.SUMS], sums)
+        runs.print_csv([*by, *queries.SUMS, *[runs.TOTAL] * bool(options.by)], (runs.labelled(row, by) for row in sums))
     else:
         print(runs.table(sums, by) if sums else "no runs match")

@@ -22,6 +22,7 @@ _SOURCES = {
 }
 _NOT_FINAL = "the totals end at the last sample that reached the job ad; only the node's ledger has the rest"
 _HEADINGS = {"Owner": "OWNER", "AcctGroup": "GROUP", "Machine": "HOST"}
+TOTAL = "Total"  # true in the row that sums all others
 _SIZES = TOTALS | {"STAGED IN": "StagedInBytes", "STAGED OUT": "StagedOutBytes", "PEAK MEM": "MemoryPeakBytes"}
 # Matches where a formula would begin: at the start, or after a semicolon, which separates cells in many locales.
 _FORMULA = re.compile(r"(^|;)(?=[\s\"]*[=+@\-\uff1d\uff0b\uff20\uff0d])")
@@ -108,15 +109,21 @@ def block(run: Run) -> str:
     return "\n".join([_RULE, *(f"{label:13} {text(value)}" for label, value in _lines(run))])
 
 
+def labelled(row: Mapping[str, Any], by: Sequence[str]) -> Mapping[str, Any]:
+    return {**row, by[0]: "TOTAL", **dict.fromkeys(by[1:], "")} if row.get(TOTAL) else row
+
+
 def table(sums: Sequence[Mapping[str, Any]], by: Sequence[str]) -> str:
-    rows = [[*(_HEADINGS[name] for name in by), "RUNS", "WALLCLOCK", "CPU", *_SIZES]]
-    for row in sums:
+    rows = [[*(_HEADINGS.get(name, name.upper()) for name in by), "RUNS", "WALLCLOCK", "CPU", *_SIZES]]
+    for row in (labelled(row, by) for row in sums):
         times = row["RemoteWallClockTime"], reports.cpu_seconds(row)
         figures = str(row["Runs"]), *map(duration, times), *(size(row[name]) for name in _SIZES.values())
-        rows.append([*(text(row[name]) for name in by), *figures])
+        rows.append([*(row[name] if row.get(TOTAL) else text(row[name]) for name in by), *figures])
     heading, *body = aligned(rows, left=len(by)).split("\n")
     lines = [heading, "=" * len(heading), *body]
-    if partial := sum(row["PartialRuns"] for row in sums):
+    if has_total := sums[-1].get(TOTAL):
+        lines.insert(-1, "-" * len(heading))
+    if partial := sum(row["PartialRuns"] for row in (sums[-1:] if has_total else sums)):
         lines.append(f"\nTotals are missing or not final for {partial} of these runs; -j shows their gaps.")
     return "\n".join(lines)
 

@@ -1,19 +1,29 @@
 """Collects the data for `top`: the running jobs of the node or the pool, and their recent rates."""
 
 import json
-from collections import deque
-from dataclasses import dataclass, field
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..errors import Error
-from ..kernel.system import run_program
+from ..schedulers.htcondor import pool_view
+from ..values import OUTSIDE
 from ..wire import client
 
 HISTORY = 40
-_FIGURES = (
-    *("NetworkIn", "NetworkOut", "NetworkInRate", "NetworkOutRate"),
-    *("BlkioReadBytes", "BlkioWriteBytes", "MemoryPeakBytes", "DockerNetSampleTime"),
+_SUMMED = (
+    "NetworkIn",
+    "NetworkOut",
+    "NetworkInRate",
+    "NetworkOutRate",
+    "MemoryPeakBytes",
+    "BlkioReadBytes",
+    "BlkioWriteBytes",
+    "BlkioReadRate",
+    "BlkioWriteRate",
 )
+_NO_JOB = dict.fromkeys(("DockerNetJob", "GlobalJobId", "Owner", "AcctGroup", "Slot", *_SUMMED))
+_DISK = (("BlkioReadBytes", "BlkioReadRate"), ("BlkioWriteBytes", "BlkioWriteRate"))
 ORDERS = {
     "rate": ("NetworkInRate", "NetworkOutRate"),
     "in": ("NetworkInRate",),
@@ -24,81 +34,119 @@ ORDERS = {
 }
 
 
-@dataclass
+Ad = dict[str, Any]
+
+
 class Row:
-    ad: dict[str, Any] = field(default_factory=dict)
-    history: dict[str, deque[float | None]] = field(
-        default_factory=lambda: {way: deque(maxlen=HISTORY) for way in ("In", "Out")}
-    )
+    """A job, a sum of jobs, or a node's traffic that is no job's."""
+
+    def __init__(self) -> None:
+        self.ad: Ad = {}
+        self.history: dict[str, list[float | None]] = {"In": [], "Out": []}
 
     @property
-    def job(self) -> str:
-        return str(self.ad["DockerNetJob"])
+    def is_node(self) -> bool:
+        return not (self.ad.get("DockerNetJob") or self.ad.get("Jobs"))
 
     def figure(self, name: str) -> float | None:
         value = self.ad.get(name)
         return value if isinstance(value, int | float) else None
 
-    def update(self, ad: dict[str, Any]) -> None:
-        """Take a new ad, add its network rates to the history, and compute disk rates from the previous ad."""
-        old, self.ad = Row(self.ad), ad
-        elapsed = (self.figure("DockerNetSampleTime") or 0) - (old.figure("DockerNetSampleTime") or float("inf"))
-        for way in ("Read", "Write"):
-            now, before = self.figure(f"Blkio{way}Bytes"), old.figure(f"Blkio{way}Bytes")
+    def update(self, ad: Ad) -> None:
+        """Take a new ad, add its network rates to the history, and compute a job's disk rates from its previous ad."""
+        old, self.ad = self.ad, ad
+        elapsed = (ad.get("DockerNetSampleTime") or 0) - (old.get("DockerNetSampleTime") or float("inf"))
+        for total, rate in _DISK if "DockerNetSampleTime" in ad else ():
+            now, before = ad.get(total), old.get(total)
             is_new = elapsed > 0 and now is not None and before is not None
-            rate = round(max((now or 0) - (before or 0), 0) / elapsed) if is_new else old.figure(f"Blkio{way}Rate")
-            ad[f"Blkio{way}Rate"] = rate
+            ad[rate] = round(max((now or 0) - (before or 0), 0) / elapsed) if is_new else old.get(rate)
         for way, history in self.history.items():
             history.append(self.figure(f"Network{way}Rate"))
+            del history[:-HISTORY]
 
 
 class Watcher:
-    def __init__(self, pool: str | None) -> None:
-        """`pool` is a collector, or empty for the usual one; None watches this node."""
-        self.pool = pool
+    def __init__(self, pool: str | None, by: Sequence[str] = (), only: str | None = None) -> None:
+        """`pool` is a collector, or empty for the usual one; None watches this node.
+
+        `by` names the attributes to sum the jobs by, and `only` a traffic class.
+        """
+        self.pool, self.by, self.only = pool, by, only
         self.notes: list[str] = []
-        self._rows: dict[tuple[str, str], Row] = {}
+        self.jobs = 0
+        self.silent: list[str] = []  # the nodes that are
+        self._rows: dict[object, Row] = {}
+        self._shown: dict[object, Row] = {}
 
     def look(self) -> None:
         if self.pool is None:
             report = json.loads(client.command("status", remedy="run condor_docker_net doctor, or try --pool").text)
-            ads = [{"DockerNetJob": f"{job['ClusterId']}.{job['ProcId']}"} | job for job in report["jobs"]]
-            self.take(ads, [*report["problems"], *report["warnings"]])
+            self.take(list(map(_of_status, report["jobs"])), [*report["problems"], *report["warnings"]])
         else:
-            self.take(_slot_ads(self.pool), [])
+            view = pool_view.look(self.pool)
+            self.take(view.jobs, view.notes, view.nodes)
 
-    def take(self, ads: list[dict[str, Any]], notes: list[str]) -> None:
-        before, self._rows, self.notes = self._rows, {}, notes
-        for ad in ads:
-            key = ad["Slot"], ad["DockerNetJob"]
-            self._rows[key] = before.get(key) or Row()
-            self._rows[key].update(ad)
+    def take(self, jobs: list[Ad], notes: list[str], nodes: Sequence[Ad] = ()) -> None:
+        self.notes, self.silent = list(notes), sorted(node["Machine"] for node in nodes if node["Silent"])
+        if self.silent:
+            others = f" and {len(self.silent) - 1} more nodes are" if self.silent[1:] else " is"
+            self.notes.insert(0, f"{self.silent[0]}{others} silent, so the traffic there is not known")
+        if self.only:
+            narrowed = list(filter(None, (_of_class(ad, self.only) for ad in jobs)))
+            self.notes += [f"no running job has the traffic class {self.only}"] * bool(jobs and not narrowed)
+            jobs, nodes = narrowed, [node for node in nodes if node["Silent"]]
+        self.jobs = len(jobs)
+        keyed: dict[object, Ad] = {(ad["Slot"], ad["DockerNetJob"]): ad for ad in jobs}
+        keyed |= {node["Machine"]: _NO_JOB | node for node in nodes if node["Silent"] or "NetworkInRate" in node}
+        self._rows = _updated(self._rows, keyed)
+        self._shown = _updated(self._shown, _sums(keyed.values(), self.by)) if self.by else self._rows
 
     def rows(self, order: str) -> list[Row]:
         def weights(row: Row) -> list[float]:
             return [sum(row.figure(name) or 0 for name in ORDERS[key]) for key in (order, "total")]
 
-        return sorted(self._rows.values(), key=weights, reverse=True)
+        return sorted(self._shown.values(), key=weights, reverse=True)
 
 
-def _slot_ads(collector: str) -> list[dict[str, Any]]:
-    """Fetch the ads of the slots that run a job, through condor_status, which knows how the site authenticates."""
-    names = ",".join(("Name", "DockerNetJob", "RemoteOwner", "GlobalJobId", *_FIGURES))
-    where = ["-pool", collector] if collector else []
-    try:
-        text = run_program(
-            "condor_status", *where, "-constraint", "isString(DockerNetJob)", "-attributes", names, "-json"
-        )
-        slots = json.loads(text.strip() or "[]", strict=False)
-    except (Error, ValueError) as error:
-        raise Error(f"cannot read the slot ads: {error}") from None
-    return [
-        {
-            "DockerNetJob": slot["DockerNetJob"],
-            "GlobalJobId": slot.get("GlobalJobId"),
-            "Owner": str(slot.get("RemoteOwner", "")).partition("@")[0],
-            "Slot": slot["Name"],
-        }
-        | {name: slot.get(name) for name in _FIGURES}
-        for slot in slots
-    ]
+def _updated(rows: Mapping[object, Row], ads: Mapping[object, Ad]) -> dict[object, Row]:
+    new = {key: rows.get(key) or Row() for key in ads}
+    for key, row in new.items():
+        row.update(ads[key])
+    return new
+
+
+def _of_status(job: Ad) -> Ad:
+    age = job["DockerNetSampleTime"] and round(max(time.time() - job["DockerNetSampleTime"], 0))
+    place = {"Machine": job["Slot"].rpartition("@")[2], "Age": age}
+    return {"DockerNetJob": f"{job['ClusterId']}.{job['ProcId']}"} | job | place
+
+
+def _of_class(ad: Ad, name: str) -> Ad | None:
+    """Return a job with one class's traffic in the place of all. In a job without classes, all is outside."""
+    if f"NetworkIn_{name}" not in ad:
+        return ad if name == OUTSIDE else None
+    figures = {figure: ad.get(f"{figure}_{name}") for figure in (*ORDERS["total"], *ORDERS["rate"])}
+    rates = [figures[figure] for figure in ORDERS["rate"]]
+    return ad | figures | {"NetworkRate": None if None in rates else sum(rate or 0 for rate in rates)}
+
+
+def _sums(ads: Iterable[Ad], by: Sequence[str]) -> dict[object, Ad]:
+    """Sum the jobs by some attributes. The nodes' own rows are summed apart, and each silent node stays a row."""
+    groups: dict[tuple[object, ...], list[Ad]] = defaultdict(list)
+    for ad in ads:
+        is_node = ad["DockerNetJob"] is None
+        names = ["Machine"] if is_node and ad["Silent"] else by
+        groups[is_node, is_node and ad["Silent"], *(_folded(name, ad.get(name)) for name in names)].append(ad)
+    sums: dict[object, Ad] = {}
+    for key, group in groups.items():
+        row = {name: group[0].get(name) for name in ([*by, "Machine"] if key[1] else by)}
+        row |= {"Jobs": 0 if key[0] else len(group), "Silent": any(ad.get("Silent") for ad in group)}
+        for name in (*_SUMMED, "Age"):
+            known = [value for ad in group if isinstance(value := ad.get(name), int | float)]
+            row[name] = (max if name == "Age" else sum)(known) if known else None
+        sums[key] = row
+    return sums
+
+
+def _folded(name: str, value: object) -> object:
+    return value.lower() if isinstance(value, str) and name != "Owner" else value  # as HTCondor compares them

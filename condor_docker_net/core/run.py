@@ -103,6 +103,8 @@ class State:
     sampled_usage: Usage = field(default_factory=Usage)
     rates: tuple[int, ...] = ()  # in and out, in bytes a second
     peak_rates: tuple[int, ...] = ()
+    sampled_classes: dict[str, int] = field(default_factory=dict)  # the traffic classes' totals, by attribute
+    class_rates: dict[str, int] = field(default_factory=dict)
     series: list[list[int]] = field(default_factory=list)
 
 

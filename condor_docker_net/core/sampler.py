@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Callable
 
+from .. import attributes
 from ..accounting import series
 from ..values import Usage
 from .failures import NOT_COUNTED, NOT_STARTED
 from .run import Run
 
 _FIRST_GLANCE_SECONDS = 0.02
-_GROUPS = 4
 _WHY_MISSING = {
     "network_in": "the network totals could not be read",
     "write_bytes": "block I/O is not counted: the job's cgroup has no I/O controller",
@@ -46,11 +46,21 @@ def _sample(run: Run, *, is_last: bool = False) -> None:
         moved = (new.network_in - (old.network_in or 0), new.network_out - (old.network_out or 0))
         state.rates = tuple(round(count / seconds) for count in moved)
         state.peak_rates = tuple(map(max, state.rates, state.peak_rates or state.rates))
+        if run.spec.policy.classes:
+            _sample_classes(run, seconds)
     state.sampled, state.sampled_usage = now, new
     if state.was_let_in:
         # At the end its processes have gone, so the memory that it had before stands for the last interval.
         memory = state.series[-1][series.MEMORY] if is_last and state.series else run.memory_now
         state.series = series.extended(state.series, now - run.spec.started, new, memory)
+
+
+def _sample_classes(run: Run, seconds: float) -> None:
+    state, details = run.state, run.record().details
+    totals = {name: int(count) for name, count in details.items() if name.startswith(attributes.CLASS_PREFIXES)}
+    moved = {name: max(count - state.sampled_classes.get(name, 0), 0) for name, count in totals.items()}
+    state.class_rates = {attributes.rate_name(name): round(count / seconds) for name, count in moved.items()}
+    state.sampled_classes = totals
 
 
 def finish(run: Run) -> None:
@@ -84,10 +94,9 @@ class Sampler:
         if now < self._due:
             _each_part(run, "glance")
         else:
-            # Older jobs are read in a few groups: one after the other costs far less than a wake-up for each.
-            offset = int(run.id, 16) % _GROUPS / _GROUPS
-            in_group = (math.floor(now / interval - offset + 0.5) + 1 + offset) * interval
-            self._due = now + min(max(age, 1), interval) if age < interval else in_group
+            # Older jobs are read in one round, which costs far less than a wake-up for each. The node's ad follows it.
+            next_round = (math.floor(now / interval + 0.1) + 1) * interval
+            self._due = min(now + max(age, 1), next_round) if age < interval else next_round
             _sample(run)
             if now >= self._report_due or run.has_news:
                 _each_part(run, "inspect")

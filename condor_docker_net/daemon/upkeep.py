@@ -14,6 +14,7 @@ from ..core.parts import DeviceHealth, DutyBook, Link, Tracer, TrafficPolicy, de
 from ..errors import Error
 from ..logs import log
 from ..network import filter_counters, firewall, netlink, uplink
+from ..schedulers.htcondor.advertiser import Advertiser
 from . import docker_clients, metrics
 
 _TICK = 2  # seconds
@@ -42,6 +43,7 @@ def start(core: Core) -> None:
     keep("cleaning up after a reboot", partial(_settle_duties, core, orphans), _SLOW_SECONDS / 3)
     keep("writing the ledger", core.recorder.keep_writing)
     keep("exporting the ledger", partial(_export, core), 0)
+    keep("advertising the node", Advertiser(core).keep_current)
     keep("logging connections", node.shared(Tracer).trace, _TICK)
     keep("following Docker's events", partial(docker_clients.watch_uncounted_use, core), _TICK)
     keep("writing the metrics", partial(metrics.keep_current, core))

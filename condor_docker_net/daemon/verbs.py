@@ -51,10 +51,10 @@ async def _status(core: Core, peer: Peer) -> Reply:
         if peer.uid == 0:  # users get the last sample, and so cannot keep us busy
             sampler.read(run)
             await asyncio.sleep(0)
-        job, state, link = run.spec.job, run.state, run.part(Link).ready
-        names = {"GlobalJobId": job.global_id, "ClusterId": job.cluster, "ProcId": job.proc, "Owner": job.owner}
-        place = {"Slot": job.slot, "Interface": link and link.name}
-        jobs.append(names | place | attributes.of_run(run.record()) | attributes.of_sample(state.rates, state.sampled))
+        state, link = run.state, run.part(Link).ready
+        names = attributes.of_job(run.spec.job) | {"Interface": link.name if link else None}
+        rates = attributes.of_sample(state.rates, state.sampled) | state.class_rates
+        jobs.append(names | attributes.of_run(run.record()) | rates)
     findings = {"problems": await health.problems(core), "warnings": [*core.node.warnings.values()]}
     return reply(json.dumps({"version": __version__, **findings, "jobs": jobs}))
 

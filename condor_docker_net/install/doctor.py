@@ -17,7 +17,7 @@ from ..network import bridges, firewall, links, probe, uplink
 from ..schedulers.htcondor import conflicts
 from ..settings import knobs
 from ..wire import client
-from . import accounts, dropins, files, host, network_probe, setup
+from . import accounts, dropins, files, host, network_probe, pool_route, setup
 from .files import Host
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -46,7 +46,7 @@ def examine(with_probe: bool, target: tuple[str, int] | None) -> list[Finding]:
     found = [Finding("htcondor", OK, "HTCondor " + ".".join(map(str, this.config.version)))]
     is_ep = (this.config_directory / dropins.EP_NAME).exists() or "ep" in host.roles(this.config)
     is_ap = (this.config_directory / dropins.AP_NAME).exists()
-    for name, check, all_well in (_CHECKS if is_ep else _CHECKS[:1]) + (_LEDGER_CHECK,) * is_ap:
+    for name, check, all_well in (_CHECKS if is_ep else _CHECKS[:1]) + (_LEDGER_CHECK,) * is_ap + (_POOL_CHECK,):
         try:
             results = list(check(this))
         except (Error, OSError) as error:
@@ -159,6 +159,12 @@ def _ledger(this: Host) -> Findings:
     yield from ((WARNING, text) for text in accounts.warnings(this.config))
 
 
+def _pool(this: Host) -> Findings:
+    is_ap = (this.config_directory / dropins.AP_NAME).exists()
+    yield from ((WARNING, text) for text in pool_route.warnings(this.config, is_ap))
+
+
+_POOL_CHECK = ("pool", _pool, "totals and records reach the access points through the collector")
 _LEDGER_CHECK = ("ledger", _ledger, "the access point's ledger is up to date")
 _CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
     ("files", _files, "all that setup writes is in place"),

@@ -4,9 +4,10 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from .. import attributes
+from ..accounting import log_copy
 from ..cgroups.layout import LEAF
-from ..paths import EPOCHS, LIBEXEC, LOG, OFFLINE
-from ..schedulers.htcondor import postcmd, request
+from ..paths import EPOCHS, LIBEXEC, LOG, OFFLINE, WHOIS
+from ..schedulers.htcondor import pool_whois, postcmd, request
 from ..schedulers.htcondor.conflicts import CRON_JOB
 from ..schedulers.htcondor.hooks import site_hook
 from ..settings import ads, knobs, parsers
@@ -96,6 +97,10 @@ START = ($(START)) && {GATE}
 # For slots with another START. Before HTCondor 25.10, the cron job adds this to their Requirements.
 DockerNetGate = {GATE}
 SLOT_REQUIREMENTS_CLAUSES = $(SLOT_REQUIREMENTS_CLAUSES) DockerNetGate
+""",
+        f"""\
+# Lets `whois --pool` fetch the connection log's copy with condor_fetchlog, which only administrators may use.
+{pool_whois.SUBSYSTEM}_LOG = {WHOIS / log_copy.INDEX}
 """,
         _machine_resources(config, resources),
     ]

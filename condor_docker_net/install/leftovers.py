@@ -12,7 +12,7 @@ from .. import paths
 from ..cgroups import layout, parent
 from ..cgroups.layout import OWN_BASE, starter_of
 from ..kernel.system import PATH, run_program
-from ..network import firewall, forwarding, iptables, links, namespaces
+from ..network import conntrack, firewall, forwarding, iptables, links, namespaces
 from .files import Host
 
 _PREFIXES = (links.PREFIX, links.IFB_PREFIX)
@@ -35,6 +35,7 @@ def remove_rules(this: Host) -> Iterator[str]:
                 "reboot, or see to it that the node does not route between its networks"
             )
         iptables.remove(program)
+    conntrack.restore()
     if shutil.which("nft", path=PATH):
         entries = json.loads(run_program("nft", "--json", "list", "tables"))["nftables"]
         for table in (entry["table"] for entry in entries if "table" in entry):

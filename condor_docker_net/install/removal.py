@@ -17,6 +17,7 @@ from ..docker import engine
 from ..errors import Error
 from ..kernel.processes import daemons
 from ..kernel.system import run_program
+from ..schedulers.htcondor import collector, pool_ads
 from ..wire import protocol
 from . import dropins, files, leftovers, node_drain, setup
 from .files import Host
@@ -39,7 +40,7 @@ def _node_paths(this: Host) -> list[Path]:
         files.FIREWALLD_ZONE,
         this.settings.metrics_dir / paths.METRICS_FILE,
         *(paths.LIBEXEC, paths.DRIVER_SOCKET, paths.DEVICE_NODES, paths.VOLUMES, paths.DUTIES, paths.LOG.parent),
-        paths.RUNTIME,
+        *(paths.WHOIS, paths.RUNTIME),
         this.config_directory / dropins.REMOVAL_NAME,  # last, as it keeps the node closed
     ]
 
@@ -48,7 +49,7 @@ def _ingest_paths(this: Host) -> list[Path]:
     if not this.config.effective:
         return []
     logs = Path(this.config.effective.get("LOG", "/nonexistent")).glob(f"{service.LOG_NAME}*")
-    return [*logs, service.problems_file(this.config), _epochs(this)]
+    return [*logs, service.problems_file(this.config), service.warnings_file(this.config), _epochs(this)]
 
 
 def _epochs(this: Host) -> Path:
@@ -93,6 +94,7 @@ def _from_execute_point(this: Host, timeout: float | None) -> Iterator[str]:
             run_program("systemctl", "disable", "--no-reload", "--now", *units, timeout=300)
     if not node_drain.wait(_daemon_has_gone):
         raise Error("the daemon is still running; stop it")
+    _withdraw(pool_ads.NODE, this.config.effective.get("FULL_HOSTNAME", ""))
     failures = []
     for step in (leftovers.remove_links, leftovers.remove_rules, leftovers.remove_cgroups):
         try:
@@ -125,6 +127,11 @@ def _export(this: Host) -> Iterator[str]:
             yield f"{error}; the records are safe in the ledger, and `condor_docker_net export` passes them on"
 
 
+def _withdraw(kind: str, name: str) -> None:
+    with contextlib.suppress(Error):  # the ad then expires
+        collector.withdraw(kind, name)
+
+
 def _daemon_has_gone() -> bool:
     try:
         with contextlib.suppress(FileNotFoundError), paths.LOCK.open() as lock:
@@ -142,6 +149,7 @@ def _from_access_point(this: Host) -> Iterator[str]:
     node_drain.reconfigure()
     if not node_drain.wait(lambda: not node_drain.ingests()):
         raise Error("condor_master has not stopped `condor_docker_net ingest`; see its log")
+    _withdraw(pool_ads.ACCESS_POINT, this.config.schedd_name)
     if ingest and ingest.ledger.parent.exists() and ingest.epochs and ingest.epochs.exists():
         # A process of its own, as it becomes HTCondor's user.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:

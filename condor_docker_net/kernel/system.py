@@ -18,23 +18,20 @@ SHARED_SCRATCH = ".writing-"  # the prefix of temporary files in a shared folder
 
 def run_program(*argv: str, stdin: str = "", timeout: float = 60) -> str:
     """Return the program's output, or raise an Error that quotes its complaint."""
+    return run_for_bytes(*argv, stdin=stdin.encode(errors="replace"), timeout=timeout).decode(errors="replace")
+
+
+def run_for_bytes(*argv: str, stdin: bytes = b"", timeout: float = 60) -> bytes:
     try:
-        done = subprocess.run(
-            argv,
-            input=stdin,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
-            env=os.environ | {"PATH": PATH, "LC_ALL": "C"},
-        )
+        environment = os.environ | {"PATH": PATH, "LC_ALL": "C"}
+        done = subprocess.run(argv, input=stdin, capture_output=True, timeout=timeout, env=environment)
     except FileNotFoundError:
         raise Error(f"{argv[0]} is not installed") from None
     except subprocess.TimeoutExpired:
         raise Error(f"{argv[0]} did not finish within {timeout:g} s") from None
     if done.returncode:
-        complaint = " ".join((done.stderr or done.stdout).split()) or f"exit status {done.returncode}"
-        raise Error(f"{argv[0]} failed: {complaint}")
+        complaint = " ".join((done.stderr or done.stdout).decode(errors="replace").split())
+        raise Error(f"{argv[0]} failed: {complaint or f'exit status {done.returncode}'}")
     return done.stdout
 
 

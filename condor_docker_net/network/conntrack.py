@@ -5,18 +5,21 @@ import socket
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..kernel.system import read_small
+from ..kernel.system import read_small, try_write
+from ..paths import CONNTRACK_UNCOUNTED
 from . import netlink
 from .netlink import NETLINK_NETFILTER, attributes
 
 NF_NETLINK_CONNTRACK_NEW, NF_NETLINK_CONNTRACK_DESTROY = 0x1, 0x4
 CT_NEW, CT_GET, CT_DELETE = 0x100, 0x101, 0x102  # NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_*
 CTA_TUPLE_ORIG, CTA_TUPLE_REPLY = 1, 2
+CTA_COUNTERS_ORIG, CTA_COUNTERS_REPLY, CTA_COUNTERS_BYTES = 9, 10, 2
 CTA_TUPLE_IP, CTA_TUPLE_PROTO = 1, 2
 CTA_IP_V4_SRC, CTA_IP_V4_DST, CTA_IP_V6_SRC, CTA_IP_V6_DST = 1, 2, 3, 4
 CTA_PROTO_NUM, CTA_PROTO_SRC_PORT, CTA_PROTO_DST_PORT = 1, 2, 3
 SO_RCVBUFFORCE = 33
 
+_ACCOUNTING = "/proc/sys/net/netfilter/nf_conntrack_acct"
 _NFGENMSG_BYTES = 4
 _BUFFER_BYTES = 16 << 20
 
@@ -35,10 +38,22 @@ class Flow(NamedTuple):
     called_as: End
     callee: End
     caller_as: End
+    sent: tuple[int | None, int | None] = None, None  # bytes from the caller and from the callee, with IP headers
 
 
 def events_are_off() -> bool:
     return read_small("/proc/sys/net/netfilter/nf_conntrack_events") == "0\n"
+
+
+def count_bytes() -> None:
+    """Have the kernel count the bytes of each new connection, and note that it did not before."""
+    if read_small(_ACCOUNTING) == "0\n" and try_write(_ACCOUNTING, "1"):
+        CONNTRACK_UNCOUNTED.touch()
+
+
+def restore() -> None:
+    if CONNTRACK_UNCOUNTED.exists():
+        try_write(_ACCOUNTING, "0")
 
 
 def notices() -> socket.socket:
@@ -61,7 +76,12 @@ def flows(messages: Iterator[tuple[int, bytes]]) -> Iterator[Flow]:
             parts = attributes(body[_NFGENMSG_BYTES:])
             forth, back = _tuple(parts.get(CTA_TUPLE_ORIG, b"")), _tuple(parts.get(CTA_TUPLE_REPLY, b""))
             if forth and back:
-                yield Flow(kind == CT_DELETE, *forth, *back[1:])
+                sent = _bytes(parts.get(CTA_COUNTERS_ORIG)), _bytes(parts.get(CTA_COUNTERS_REPLY))
+                yield Flow(kind == CT_DELETE, *forth, *back[1:], sent)
+
+
+def _bytes(counters: bytes | None) -> int | None:
+    return int.from_bytes(attributes(counters).get(CTA_COUNTERS_BYTES, b"")) if counters else None
 
 
 def _tuple(data: bytes) -> tuple[int, End, End] | None:

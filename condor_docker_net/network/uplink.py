@@ -21,6 +21,7 @@ class Uplink:
     has_ipv6: bool = False
     routes: tuple[tuple[IPv4Network | IPv6Network, str], ...] = ()  # all but default routes and our own
     speed: int | None = None  # Mb/s
+    name: str | None = None  # of the default route's interface
 
     def gives_ipv6(self, knob: bool | None) -> bool:
         return self.has_ipv6 if knob is None else knob
@@ -58,8 +59,15 @@ def survey() -> Uplink:
         addresses = netlink.addr("dump", index=index, family=family)
         usable = [entry.get("address") for entry in addresses if entry["scope"] == RT_SCOPE_UNIVERSE]
     has_ipv6 = any(entry[0] == socket.AF_INET6 for entry in defaults)
-    speed = int(read_small(f"/sys/class/net/{names[index or 0]}/speed") or 0)  # virtual cards say -1
-    return Uplink(limit or link.get("mtu"), next(iter(usable), None), has_ipv6, tuple(routes), max(speed, 0) or None)
+    name, mtu = names[index or 0], limit or link.get("mtu")
+    speed = int(read_small(f"/sys/class/net/{name}/speed") or 0)  # virtual cards say -1
+    return Uplink(mtu, next(iter(usable), None), has_ipv6, tuple(routes), max(speed, 0) or None, name)
+
+
+def traffic(uplink: Uplink) -> list[int] | None:
+    """Return the bytes that the uplink has received and sent, or None if there is none."""
+    texts = [read_small(f"/sys/class/net/{uplink.name}/statistics/{way}_bytes") for way in ("rx", "tx")]
+    return [int(text or 0) for text in texts] if all(texts) else None
 
 
 def concerns_node(notice: bytes) -> bool:

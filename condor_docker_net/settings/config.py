@@ -35,6 +35,21 @@ class Config:
         text = self.site.get("STARTER_UPDATE_INTERVAL", "300")
         return int(text) if text.isdecimal() else 0
 
+    @cached_property
+    def shadow_interval(self) -> int:
+        """Seconds between a shadow's updates of the queue; HTCondor's default if an expression says."""
+        text = self.site.get("SHADOW.SHADOW_QUEUE_UPDATE_INTERVAL") or self.site.get("SHADOW_QUEUE_UPDATE_INTERVAL", "")
+        return int(text) if text.isdecimal() else 900
+
+    @property
+    def schedd_name(self) -> str:
+        """The name with which the local schedd's GlobalJobIds begin."""
+        host = self.effective.get("FULL_HOSTNAME", "")
+        name = self.effective.get("SCHEDD.SCHEDD_NAME") or self.effective.get("SCHEDD_NAME") or host
+        if name.lower() in (host.lower(), self.effective.get("HOSTNAME", "").lower()):
+            return host
+        return name if "@" in name else f"{name}@{host}"
+
     def offered(self, resource: str) -> list[str]:
         """The ids of a machine resource."""
         return re.findall(r"[A-Za-z][^\s,]*", self.effective.get(f"MACHINE_RESOURCE_{resource}", ""))

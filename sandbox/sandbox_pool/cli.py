@@ -33,7 +33,8 @@ def main() -> int:
         match arguments.verb:
             case "up":
                 checkout = None if arguments.stock else str(CHECKOUT)
-                pool.up(Spec(arguments.condor, arguments.vm, arguments.slots, checkout, arguments.two_hosts))
+                layout = arguments.two_hosts, arguments.default_intervals
+                pool.up(Spec(arguments.condor, arguments.vm, arguments.slots, checkout, *layout))
             case "exec":
                 pool.execute(arguments.command, arguments.user, arguments.far)
             case "sync":
@@ -73,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         verb.add_argument("--vm", action="store_true", help="in an emulated machine with systemd and cgroup v2")
     up.add_argument("--stock", action="store_true", help="without the plugin")
     up.add_argument("--two-hosts", action="store_true", help="with the access point on the far host")
+    up.add_argument("--default-intervals", action="store_true", help="updating its ads as seldom as a real pool")
     up.add_argument("--slots", type=_positive, default=8, metavar="N", help="jobs at a time (default 8)")
 
     execute = verbs.add_parser("exec", help="run a command in the pool")

@@ -17,6 +17,7 @@ from .state import CHECKOUT, CONSOLE, FOLDER, GUEST_FILES_INSIDE, Spec, State, n
 _PROVISION = f"{GUEST_FILES_INSIDE}/provision"
 _SOURCE = "/opt/src"
 _POOL_ADDRESS, _FAR_ADDRESS = "192.0.2.1", "192.0.2.2"
+_DEFAULT_INTERVALS = "sed -i /UPDATE_INTERVAL/d /etc/condor/config.d/*"
 _UNPACK = 'rm -rf "$0"; mkdir "$0"; tar -x -C "$0" --no-same-owner --touch; chmod -R a+rX "$0"'
 
 
@@ -111,6 +112,8 @@ def _run(state: State, *command: str, stdin: bytes = b"", far: bool = False) -> 
 
 def _provision(state: State) -> None:
     _run(state, _PROVISION, "config", str(state.spec.slots))
+    if state.spec.default_intervals:
+        _run(state, "sh", "-ec", _DEFAULT_INTERVALS)
     if state.spec.two_hosts:
         _run(state, f"{GUEST_FILES_INSIDE}/separate")
         secret = secrets.token_hex().encode()

@@ -39,6 +39,8 @@ class Spec:
     """Where the plugin comes from; None in a stock pool."""
     two_hosts: bool = False
     """Whether `far` is the access point and central manager."""
+    default_intervals: bool = False
+    """Whether ads are updated as seldom as in a real pool."""
 
 
 @dataclass(frozen=True)

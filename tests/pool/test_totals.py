@@ -3,6 +3,12 @@
 import pytest
 from harness import MB, PAUSE, MiB, assert_carried, both_universes, get, put, python, spike, write_direct
 
+SLOW_PLUGIN = """#!/bin/sh
+test "$1" != -classad || exec printf '%s\\n' 'MultipleFileSupport = true' 'SupportedMethods = "slow"'
+sleep 4
+echo '[TransferSuccess = true; TransferUrl = "slow://x"; TransferFileName = "output"; TransferTotalBytes = 0]' >"$4"
+"""
+
 
 @pytest.mark.core
 @both_universes
@@ -28,14 +34,23 @@ def test_a_short_job_ends_with_exact_totals(pool, universe):
 
 @pytest.mark.core
 def test_htcondors_own_attributes_mirror_ours(pool):
-    """Without periodic updates: one in the job's last milliseconds would leave HTCondor's own figures."""
-    script = get(5 * MB) + put(2 * MB) + write_direct(5) + f"busybox head -c {50 * MB} /dev/zero >output"
-    with pool.configured("STARTER_INITIAL_UPDATE_INTERVAL = 3600\nSTARTER_UPDATE_INTERVAL = 3600"):
-        ads = [job.succeeded() for job in [pool.submit(script, universe) for universe in ("vanilla", "docker")]]
+    """After one update in mid-run. One in the job's last milliseconds would leave HTCondor's own figures."""
+    script = get(MB) + PAUSE + get(5 * MB) + put(2 * MB) + write_direct(5) + ": >output"
+    pool.write("/home/alice/slow", SLOW_PLUGIN, "755", user="alice")
+    slow = {"transfer_plugins": "slow=/home/alice/slow", "transfer_output_remaps": '"output=slow://x"'}
+    with pool.configured("STARTER_UPDATE_INTERVAL = 3600"):
+        jobs = [pool.submit(script, universe, **more) for universe in ("vanilla", "docker") for more in ({}, slow)]
+        for job in jobs:
+            job.wait("the update", lambda ad: "DockerNetState" in ad)
+            job.resume()
+        ads = [job.succeeded() for job in jobs]
     for ad in ads:
         assert ad["NetworkInputMb"] == pytest.approx(ad["NetworkIn"] / MB)
         assert ad["NetworkOutputMb"] == pytest.approx(ad["NetworkOut"] / MB)
         assert ad["BlockWriteKbytes"] == ad["BlkioWriteBytes"] // 1024 >= 5 * 1024
+        assert ad["BlockReadKbytes"] == ad["BlkioReadBytes"] // 1024
+        for figure in ("ReadBytes", "WriteBytes", "Reads", "Writes"):
+            assert ad[f"Block{figure}"] == ad[f"Blkio{figure}"]
 
 
 @pytest.mark.core

@@ -7,7 +7,8 @@ import os
 import tarfile
 from unittest import mock
 
-from harness import CHECKOUT, GUEST, POOL_NAME, Pool, sandbox
+import headers
+from harness import CHECKOUT, GUEST, POOL_NAME, Job, Pool, sandbox
 
 _LEDGERS = "/var/lib/condor_docker_net"
 # All that could be ours, one thing a line. HTCondor's and Docker's own files come and go.
@@ -61,6 +62,27 @@ class Host(Pool):
         return done.returncode, [(f["level"], f["text"]) for f in json.loads(done.stdout) if f["check"] == "probe"]
 
 
+def two_hosts(request):
+    """With tokens, no shared folder and HTCondor's own update intervals, in the version that --pool names."""
+    version = request.config.getoption("--pool").replace("vm", "25")
+    return own_pool("--two-hosts", "--default-intervals", "--condor", version)
+
+
+def accounted(ap, job, source="node"):
+    """The job's runs in the access point's ledger, once that source has told of the first."""
+
+    def probe():
+        runs = headers.loads(ap.attempt(f"condor_qacct -j {job.id} --json", user="bob").stdout or "[]")
+        return runs if runs and source in runs[0]["DockerNetSource"] else None
+
+    return ap.wait(f"job {job.id} in the ledger", probe)
+
+
+def on_node(ep, job):
+    """The same job, for what must be done on its execute point."""
+    return Job(ep, job.cluster, job.proc, job.folder, job.user)
+
+
 def stock_pool(*options):
     return own_pool("--stock", *options)
 
@@ -68,7 +90,7 @@ def stock_pool(*options):
 @contextlib.contextmanager
 def own_pool(*options):
     """Its two hosts, the execute point first. Meanwhile `sandbox` means this pool, and the usual one is left alone."""
-    kind = "vm" if "--vm" in options else "25"
+    kind = "vm" if "--vm" in options else "23" if "23" in options else "25"
     near, far = Host(kind), Host(kind, far=True)
     with mock.patch.dict(os.environ, {POOL_NAME: f"{os.environ.get(POOL_NAME) or 'test'}-site"}):
         try:

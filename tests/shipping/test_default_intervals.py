@@ -4,18 +4,22 @@ import json
 import re
 
 import pytest
-from harness import CONFIG_D, MB, MiB, assert_carried, get, put, spike, write_direct
-from sites import own_pool
+from harness import CONFIG_D, HELD, MB, PAUSE, MiB, assert_carried, get, put, spike, write_direct
+from sites import accounted, on_node, two_hosts
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.route]
 
 PACE = "INTERVAL|CYCLE_DELAY|BACKOFF"
 DEFAULTS = {"UPDATE_INTERVAL": 300, "NEGOTIATOR_INTERVAL": 60}
+# Otherwise the schedd may tell the negotiator of a new submitter only after five minutes, even on condor_reschedule.
+RECOUNT = "condor_reconfig -schedd"
+TOTALS = ("NetworkIn", "NetworkOut", "BlkioWriteBytes", "MemoryPeakBytes", "DockerNetState")
 
 
-@pytest.fixture
-def hosts():
-    with own_pool("--two-hosts") as (ep, ap):
+@pytest.fixture(scope="module")
+def running_hosts(request):
+    with two_hosts(request) as (ep, ap):
+        ep.write(f"{CONFIG_D}/60-classes", "DOCKER_NET_CLASSES = site\nDOCKER_NET_CLASS_SITE = 192.0.2.2\n")
         for host in (ep, ap):
             host.sh("sandbox-service stop condor")
             host.sh(f"sed -Ei '/^[A-Z_]*({PACE})/d' $(ls {CONFIG_D}/* | grep -v condor_docker_net)")
@@ -33,6 +37,7 @@ def test_final_totals_reach_the_ad_the_history_and_both_ledgers(hosts):
     ep, ap = hosts
     work = get(20 * MB) + put(5 * MB) + write_direct(20) + spike(100)
     jobs = [ap.submit(work, universe, leave_in_queue="JobStatus == 4") for universe in ("vanilla", "docker")]
+    ap.sh(RECOUNT)
     for job in jobs:
         ad = job.wait("its end", lambda ad: ad.get("CompletionDate"))
         assert (ad["ExitCode"], ad["DockerNetState"], ad["DockerNetGaps"]) == (0, "final", "")
@@ -42,12 +47,102 @@ def test_final_totals_reach_the_ad_the_history_and_both_ledgers(hosts):
         assert 20 * MiB <= ad["BlkioWriteBytes"] <= 21 * MiB
         assert 100 * MiB <= ad["MemoryPeakBytes"] <= 140 * MiB
 
-        def accounted(job=job):
-            return json.loads(ap.attempt(f"condor_qacct -j {job.id} --json").stdout or "[]")
-
         ap.sh(f"condor_rm {job.id}")
-        totals = ("NetworkIn", "NetworkOut", "BlkioWriteBytes", "MemoryPeakBytes", "DockerNetState")
-        for copy in (job.ended(), *ap.wait("the access point's ledger", accounted)):
-            assert [copy[name] for name in totals] == [ad[name] for name in totals]
+        for copy in (job.ended(), *accounted(ap, job, "ad+node")):
+            assert [copy[name] for name in TOTALS] == [ad[name] for name in TOTALS]
         (record,) = ep.wait("the node's ledger", lambda job=job: ep.ledger(f"cluster = {job.cluster}"))
         assert (record["network_in"], record["network_out"]) == (ad["NetworkIn"], ad["NetworkOut"])
+    plot = ap.sh(f"condor_qacct -j {jobs[0].id} --plot /tmp/run.svg; cat /tmp/run.svg", user="bob")
+    assert "<svg" in plot
+    for host in hosts:
+        (finding,) = (
+            each for each in json.loads(host.sh("condor_docker_net doctor --json")) if each["check"] == "pool"
+        )
+        assert finding["level"] == "ok", finding
+
+
+def top(ap, options=""):
+    return json.loads(ap.sh(f"condor_docker_net top --pool --json {options}", user="bob"))
+
+
+def test_condor_q_top_and_whois_follow_running_jobs(hosts):
+    """The shadows write to the queue only after 15 minutes, long after this test has given up."""
+    ep, ap = hosts
+    began = ap.sh("date +%s").strip()
+    steps = ap.submit(get(20 * MB) + PAUSE + get(30 * MB) + PAUSE, accounting_group="physics", request_bandwidth=400)
+    busy = ap.submit(f"while :; do {get(MB)} sleep 1; done", "docker", user="bob")
+    ap.sh(RECOUNT)
+    first = steps.wait("its totals", lambda ad: ad.get("NetworkIn", 0) >= 20 * MB and ad.get("DockerNetRunStart"))
+    assert (first["DockerNetState"], first["DockerNetRun"], first["NetworkMode"]) == ("running", 1, "nat")
+    assert first["DockerNetRunStart"] == first["JobCurrentStartDate"]
+    on_node(ep, steps).resume()
+    assert_carried(steps.received(50 * MB)["NetworkIn"], 50 * MB)
+    assert_carried(int(ap.sh(f"condor_q {steps.id} -af NetworkIn", user="alice")), 50 * MB)
+    busy.received(busy.received(MB)["NetworkIn"] + MB)
+
+    def ranked():
+        rows = top(ap)
+        return rows if [(row["DockerNetJob"], row["Age"] <= 30) for row in rows] == order else None
+
+    order = [(busy.id, True), (steps.id, True)]
+    rows = ap.wait("top", ranked)
+    assert [(row["Owner"], row["NetworkBandwidth"]) for row in rows] == [("bob", None), ("alice", 400)]
+    sums = {row["AcctGroup"]: row for row in top(ap, "--by group") if row["Jobs"]}
+    assert (sums["physics"]["NetworkIn"], sums[None]["Jobs"]) == (rows[1]["NetworkIn"], 1)
+    site, outside = ({row["DockerNetJob"]: row for row in top(ap, f"--class {name}")} for name in ("SITE", "outside"))
+    assert_carried(site[steps.id]["NetworkIn"], 50 * MB)
+    assert site[busy.id]["NetworkInRate"] > MB / 10 > outside[busy.id]["NetworkIn"]
+
+    ep.write("/tmp/load.sh", f"for i in $(seq 100); do {get(10 * MB)} sleep 1; done")
+    with ep.background("sh /tmp/load.sh"):
+
+        def no_jobs():
+            return next(row["NetworkInRate"] for row in top(ap, "--nodes") if not row["DockerNetJob"])
+
+        ap.wait("the node's own traffic", lambda: no_jobs() > 3 * MB)
+    assert re.search(r"\(no job\) +- +pool ", ap.sh("condor_docker_net top --pool", user="bob"))
+
+    def summary(place):
+        done = ap.attempt(f"condor_docker_net whois --pool -b @{began} --to {place} --summary --json")
+        return {row["ClusterId"]: row for row in json.loads(done.stdout)}
+
+    mine = ap.wait(
+        "whois", lambda: (row := summary("far:5001").get(steps.cluster)) and row["BytesIn"] >= 50 * MB and row
+    )
+    assert (mine["Owner"], mine["Connections"], mine["Slot"]) == ("alice", 2, rows[1]["Slot"])
+    assert mine["BytesIn"] <= rows[1]["NetworkIn"] and 0 < mine["BytesOut"] <= rows[1]["NetworkOut"]
+    for place in ("192.0.2.2", "192.0.2.0/24:5001", "site"):
+        assert summary(place).keys() >= {steps.cluster, busy.cluster}
+    assert summary("far:9") == summary("outside") == summary("10.0.0.0/8") == {}
+    assert "no host of that name" in ap.attempt(f"condor_docker_net whois --pool -b @{began} --to nowhere").stderr
+    refused = ap.attempt(f"condor_docker_net whois --pool -b @{began} --to far", user="bob")
+    assert (refused.returncode, refused.stdout) == (1, "") and "ALLOW_ADMINISTRATOR" in refused.stderr
+    assert ep.attempt("cat /var/lib/condor_docker_net-whois/connections.0", user="bob").returncode
+
+
+def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
+    ep, ap = hosts
+    once = {"periodic_hold": "NumShadowStarts > 0 && JobStatus == 1"}
+    restart = "test -e saved || { : >saved; " + get(2 * MB) + "exit 85; }\n"
+    checkpoint = {"checkpoint_exit_code": 85, "transfer_checkpoint_files": "saved"}
+    jobs = {
+        "held": ap.submit(get(5 * MB) + write_direct(5), transfer_output_files="missing"),
+        "killed": ap.submit(get(5 * MB) + write_direct(5) + PAUSE, job_lease_duration=20, **once),
+        "restarted": ap.submit(restart + get(3 * MB) + write_direct(5), transfer_output_files="missing", **checkpoint),
+    }
+    ap.sh(RECOUNT)
+    killed = on_node(ep, jobs["killed"])
+    killed.scratch()
+    ep.sh(f"kill -9 {killed.journal()['starter']}")
+    for job in jobs.values():
+        ad = job.wait("its record", lambda ad: "DockerNetSettled" in ad and ad["JobStatus"] == HELD, held_is_fine=True)
+        assert_carried(ad["NetworkIn"], 5 * MB)
+        assert (ad["DockerNetState"], ad["CumulativeNetworkIn"]) == ("final", ad["NetworkIn"])
+        assert ad["BlockWriteBytes"] == ad["BlkioWriteBytes"] >= 5 * MiB
+        assert ad["NetworkInputMb"] == pytest.approx(ad["NetworkIn"] / MB)
+        (run,) = accounted(ap, job)
+        assert [run[name] for name in TOTALS] == [ad[name] for name in TOTALS]
+    by_class = json.loads(ap.sh("condor_qacct --by class,month --json", user="bob"))
+    assert [row["Class"] for row in by_class] == ["outside", "site", None]
+    assert by_class[0]["NetworkIn"] + by_class[1]["NetworkIn"] == by_class[2]["NetworkIn"]
+    assert by_class[1]["NetworkIn"] >= 15 * MB

@@ -155,7 +155,7 @@ def test_the_sites_own_folder_is_read_and_left_as_it_is(folder, ledger):
 def test_earlier_runs_come_from_a_history_of_many_jobs_and_go_with_retention(tmp_path, ledger, monkeypatch):
     ledger.add([])
     (tmp_path / "history").write_bytes(HELD + PLAIN + EVICTED)
-    plan = service.Plan(ledger.path, tmp_path, None, False, tmp_path, retention=86400)
+    plan = service.Plan(ledger.path, tmp_path, None, False, tmp_path, retention=86400, terms=None)
     assert [outcome.records for outcome in service.backfill(plan, [tmp_path / "history"] * 2)] == [3, 0]
     monkeypatch.setattr("time.time", lambda: 1798184220 + 86400)
     service.Ingest(plan).prune()

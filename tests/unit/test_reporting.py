@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 import time
 from datetime import UTC, datetime
@@ -17,7 +18,7 @@ from rich.console import Console
 from condor_docker_net import paths
 from condor_docker_net.accounting import gridengine, reports, whois
 from condor_docker_net.accounting.accounts import Accounts
-from condor_docker_net.accounting.connections import Connection, Log
+from condor_docker_net.accounting.connections import Connection, Log, Question
 from condor_docker_net.accounting.ledger import Ledger
 from condor_docker_net.cli import dates, qacct, runs, top, watch
 from condor_docker_net.network import conntrack, netlink
@@ -145,7 +146,7 @@ def test_a_name_stays_text_in_a_terminal_and_classes_add_up(ask):
 
 def test_a_plot_needs_one_job_its_series_and_matplotlib(ask, tmp_path, monkeypatch):
     assert "several match" in ask("-j", "fit*", "--plot", "a.png", status=1)
-    assert "DOCKER_NET_EXPORT_DIR" in ask("-j", "1", "--plot", "a.png", status=1)
+    assert "none has come here yet" in ask("-j", "1", "--plot", "a.png", status=1)
     Accounts(tmp_path / "ledger").add([reports.Report(reports.NODE, ad(1, "2026-03-01").run, "r", [[0] * 6, [1] * 6])])
     assert ".png, .svg or .pdf" in ask("-j", "1", "--plot", "a.doc", status=1)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
@@ -249,7 +250,7 @@ def test_top_fits_the_screen_with_the_busiest_job_first(width):
     console = Console(width=width, file=io.StringIO())
     console.print(top.screen(watcher, "rate", width, 12))
     lines = console.file.getvalue().splitlines()
-    assert len(lines) == 12 and "…" not in "".join(lines) and "22 more jobs" in lines[-1]
+    assert len(lines) == 12 and "…" not in "".join(lines) and "22 more rows" in lines[-1]
     assert lines[2].startswith("99.0") and "1.0 GB" in lines[2] and "▁▅█" in lines[2] and "[bold]?" in lines[3]
     assert ("5.0 MB" in lines[2]) == (width == 160)
 
@@ -278,7 +279,7 @@ def test_whois_by_time_and_for_jobs_that_are_not_behind_nat(tmp_path):
     Log(paths.connections(ledger.path)).write([*events, connection("late", 5, 400)], [], 400, 100, 0)
 
     def owners(when, address=None, port=None):
-        answer = whois.ask(ledger.path, when, when, address and ip_address(address), port)
+        answer = whois.ask(ledger.path, Question(when, when, address and ip_address(address).packed, port))
         return [match["Owner"] for match in answer.matches]
 
     assert [owners(when, port=5) for when in (99, 120, 170, 250, 350, 500)] == [
@@ -290,7 +291,10 @@ def test_whois_by_time_and_for_jobs_that_are_not_behind_nat(tmp_path):
         ["late"],
     ]
     assert owners(170, "198.18.0.1") == ["early"] and owners(170, "192.0.2.9", 77) == ["bridged"]
-    assert {run.job.owner for run in whois.ask(ledger.path, 120, 120, None, 6).suspects} == {"bridged", "bare"}
+    assert {run.job.owner for run in whois.ask(ledger.path, Question(120, 120, None, 6)).suspects} == {
+        "bridged",
+        "bare",
+    }
 
 
 def test_the_connection_log_stops_growing_and_says_what_it_has_dropped(tmp_path):
@@ -299,5 +303,80 @@ def test_the_connection_log_stops_growing_and_says_what_it_has_dropped(tmp_path)
         log.write([connection(f"run{turn}", port, turn) for port in range(500)], [], turn, 1000, 0)
         sizes.append(log.path.stat().st_size)
     assert sizes[-1] <= sizes[3] * 1.1
-    found, gaps = log.find(0, 10, None, 7)
+    found, gaps = log.find(Question(0, 10, None, 7))
     assert [one.run_id for one in found] == ["run7", "run8"] and gaps[0].until == 6
+
+
+@pytest.mark.parametrize(
+    ("text", "begin", "end"),
+    [
+        *(
+            (text, "2027-01-15 01:00", "2027-01-15 02:00")
+            for text in ("01:00-02:00", "1:00 - 2:00", "1am-2am", "1-2am")
+        ),
+        *(
+            (text, "2027-01-15 01:00", "2027-01-15 02:00")
+            for text in ("01:00\u201302:00", "01:00 to 02:00", "01:00-02")
+        ),
+        ("01:00:00-02:00:00", "2027-01-15 01:00", "2027-01-15 02:00"),
+        ("01:00-02:00 UTC", "2027-01-15 02:00", "2027-01-15 03:00"),
+        ("23:00-01:00", "2027-01-14 23:00", "2027-01-15 01:00"),
+        ("yesterday 01:00-02:00", "2027-01-14 01:00", "2027-01-14 02:00"),
+        ("2026-03-01 13:00-14:00", "2026-03-01 13:00", "2026-03-01 14:00"),
+        ("2026-03-01 01:00 to 02:00", "2026-03-01 01:00", "2026-03-01 02:00"),
+        ("2026-03-01 23:00..2026-03-02 01:00", "2026-03-01 23:00", "2026-03-02 01:00"),
+        ("2026-03-01 to 2026-03-02", "2026-03-01 00:00", "2026-03-03 00:00"),
+        # These are one minute or second, at an offset from UTC.
+        ("2026-03-01T01:00-02:00", "2026-03-01 04:00", "2026-03-01 04:01"),
+        ("2026-03-01 01:00 -02:00", "2026-03-01 04:00", "2026-03-01 04:01"),
+        ("2026-03-01 01:00:00-02:00", "2026-03-01 04:00", "2026-03-01 04:00:01"),
+        ("2026-03-01 14:30-05:00", "2026-03-01 20:30", "2026-03-01 20:31"),
+    ],
+)
+def test_two_times_are_a_range_and_an_offset_is_not(text, begin, end):
+    span = dates.parse(text, NOW)
+    assert (span.begin, span.end) == (at(begin), at(end))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("2026-03-01 01:00-02:00", "a range or"),
+        ("2026-03-02 to 2026-03-01", "ends before"),
+        ("01:00-25:00", "not a time"),
+    ],
+)
+def test_a_doubtful_range_is_refused(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        dates.parse(text, NOW)
+
+
+def test_sums_by_any_keys_end_with_a_total(ask):
+    def rows(*options, names):
+        return [tuple(row[name] for name in (*names, "NetworkIn", "Total")) for row in ask(*options, "--json")]
+
+    assert rows("--by", "Month, owners", names=("Month", "Owner")) == [
+        ("2026-02", "alice", 10, False),
+        ("2026-03", "alice", 100, False),
+        ("2026-03", "bob", 1000, False),
+        ("2026-04", "alice", None, False),
+        (None, None, 1110, True),
+    ]
+    assert rows("--by", "day", "-o", "bob", names=["Day"]) == [("2026-03-31", 1000, False), (None, 1000, True)]
+    by_class = [("outside", 510, False), ("site", 600, False), (None, 1110, True)]
+    assert rows("--by", "class", names=["Class"]) == by_class
+    outside = rows(
+        "--by", "group", "--by", "month", "--class", "Outside", "-e", "2026-03", names=("AcctGroup", "Month")
+    )
+    assert outside == [
+        (None, "2026-03", 400, False),
+        ("Physics", "2026-02", 10, False),
+        ("physics.cms", "2026-03", 100, False),
+        (None, None, 510, True),
+    ]
+    last = list(csv.DictReader(io.StringIO(ask("--by", "host,class", "--csv"))))[-1]
+    assert (last["Machine"], last["Class"], last["Runs"], last["NetworkIn"]) == ("TOTAL", "", "4", "1110")
+    text = ask("--by", "class")
+    assert re.search(r"^TOTAL +4 .* 1.1 kB", text, re.M) and "for 1 of these runs" in text
+    assert "expected any of" in ask("--by", "colour", status=2) and "-j" in ask("-j", "--by", "day", status=2)
+    assert "traffic class wan" in ask("--class", "wan", status=1)

@@ -2,19 +2,26 @@
 
 import asyncio
 import errno
+import os
 import socket
 import time
 from collections import Counter
+from collections.abc import Mapping
 from ipaddress import ip_address
 
 from ... import paths
-from ...accounting.connections import Connection, Ends, Gap, Log
+from ...accounting import log_copy
+from ...accounting.connections import Connection, Count, Ends, Gap, Log
+from ...accounting.ledger import Ledger
 from ...errors import Error
 from ...network import conntrack, netlink
 from .. import Node, Part, RunSpec
 from .link import Link
 
-_LINGER_SECONDS = 10
+_LINGER_SECONDS = 10  # a released run's last events may still be queued
+_COUNT_SECONDS = 15
+_COUNT_SHARE = 50  # reading the kernel's whole table may take one part in so many of the time
+_COPY_SECONDS = 5
 _BATCH = 500  # events between two turns of the event loop
 _BATCH_PAUSE_SECONDS = 0.03  # so that a flood takes a part of one core, and no more
 _GATHER_SECONDS = 1  # waking costs more than an event does
@@ -41,8 +48,7 @@ class ConnectionLog(Part):
             self.node.shared(Tracer).claim(addresses, self.run.spec)
 
     async def release(self) -> None:
-        # Not at once, since the run's last events may still be queued.
-        asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.node.shared(Tracer).forget, self.run.id)
+        self.node.shared(Tracer).release(self.run.id)
 
 
 class Tracer:
@@ -51,7 +57,10 @@ class Tracer:
         self._holders: dict[bytes, RunSpec] = {}
         self._counts: Counter[str] = Counter()  # of connections, by run id
         self._notices: socket.socket | None = None
-        self._events: list[Connection] = []
+        self._events: list[Connection | Count] = []
+        self._released: dict[str, float] = {}  # when, by run id
+        self._counted: set[Count] = set()  # at the last look at the kernel's table
+        self._counted_at = self._count_due = self._copy_due = 0.0
         self._gaps: dict[str, Gap] = {}
         self._written = self._heard = 0.0
         self._lost_since: float | None = None
@@ -65,14 +74,22 @@ class Tracer:
             self._receive(self._notices)  # the last moment to read the events of the addresses' old holder
         self._holders |= dict.fromkeys(addresses, holder)
 
-    def forget(self, run_id: str) -> None:
-        self._holders = {address: holder for address, holder in self._holders.items() if holder.id != run_id}
-        del self._counts[run_id]
+    def release(self, run_id: str) -> None:
+        self._released.setdefault(run_id, time.monotonic())
+
+    def _forget(self, before: float) -> None:
+        """Forget the runs that were released before that time, and have lingered."""
+        before = min(before, time.monotonic() - _LINGER_SECONDS)
+        if gone := {run_id for run_id, when in self._released.items() if when < before}:
+            self._holders = {address: holder for address, holder in self._holders.items() if holder.id not in gone}
+            for run_id in gone:
+                del self._counts[run_id], self._released[run_id]
 
     async def trace(self) -> None:
         """Log connections for as long as the knob asks for it. A failure here keeps no job from running."""
         if not self._node.settings.whois_connections:
             self._node.warnings.set("whois", None)
+            await asyncio.to_thread(log_copy.remove, paths.WHOIS)
         elif self._node.config.site:
             try:
                 with conntrack.notices() as self._notices:
@@ -81,8 +98,10 @@ class Tracer:
                 self._node.warnings.set("whois", f"cannot log connections for whois: {error}")
             finally:
                 self._notices = None
+        self._forget(time.monotonic())
 
     async def _listen(self, notices: socket.socket) -> None:
+        conntrack.count_bytes()
         away_since = await asyncio.to_thread(self._log.last_written)
         if self._holders:
             since = max(away_since, min(holder.started for holder in self._holders.values()))
@@ -95,7 +114,10 @@ class Tracer:
                 since, self._lost_since = self._lost_since, None
                 self._add_gap(since, "connections came faster than they could be logged")
                 await self._resync(since)
+            if emptied:
+                await self._count()
             await self._write()
+            await self._copy()
             await asyncio.sleep(_GATHER_SECONDS if emptied else _BATCH_PAUSE_SECONDS)
 
     def _receive(self, notices: socket.socket) -> bool:
@@ -116,19 +138,26 @@ class Tracer:
 
     async def _resync(self, since: float) -> None:
         """Log the connections that the kernel knows now. It does not say when they began, so `since` stands in."""
-        ours = set(self._holders)
-        flows = (flow for flow in conntrack.current() if flow.caller.address in ours or flow.callee.address in ours)
-        for flow in await asyncio.to_thread(lambda: list(flows)):
+        holders = dict(self._holders)
+        for flow in await asyncio.to_thread(lambda: [one for one in conntrack.current() if _as_seen(one, holders)]):
             self._note(flow, since)
 
+    async def _count(self) -> None:
+        """Log the bytes of open connections, which the kernel announces only when it forgets them."""
+        began, holders = time.monotonic(), dict(self._holders)
+        has_endings = any(when >= self._counted_at for when in self._released.values())
+        if holders and began >= self._count_due and (has_endings or began - self._counted_at >= _COUNT_SECONDS):
+            counts = await asyncio.to_thread(_counts, holders)
+            if len(self._events) < _MAX_WAITING:
+                self._events += counts - self._counted
+                self._counted = counts
+            self._counted_at, self._count_due = began, began + _COUNT_SHARE * (time.monotonic() - began)
+        self._forget(self._counted_at if holders else began)
+
     def _note(self, flow: conntrack.Flow, when: float) -> None:
-        ends: Ends
-        if holder := self._holders.get(flow.caller.address):
-            ends = flow.protocol, False, *flow.caller, *flow.caller_as, *flow.called_as
-        elif holder := self._holders.get(flow.callee.address):
-            ends = flow.protocol, True, *flow.callee, *flow.called_as, *flow.caller
-        else:
+        if not (seen := _as_seen(flow, self._holders)):
             return
+        holder, ends, counts = seen
         job = holder.job
         self._counts[holder.id] += not flow.is_over
         if not flow.is_over and self._counts[holder.id] > max(self._node.settings.whois_connections // _SHARE, 1):
@@ -137,7 +166,7 @@ class Tracer:
             self._add_gap(when, "the log could not be written")
         else:
             second = int(max(when, holder.started))
-            self._events.append(Connection(holder.id, job, ends, second, second if flow.is_over else None))
+            self._events.append(Connection(holder.id, job, ends, second, second if flow.is_over else None, counts))
 
     def _add_gap(self, since: float, reason: str) -> None:
         known = self._gaps.get(reason)
@@ -163,3 +192,33 @@ class Tracer:
             return
         off = "whois learns of no connections; set the sysctl net.netfilter.nf_conntrack_events to 1"
         self._node.warnings.set("whois", off if conntrack.events_are_off() else None)
+
+    async def _copy(self) -> None:
+        """Bring the copy for `whois --pool` up to date. It belongs to the owner of the scheduler's logs."""
+        node, began = self._node, time.monotonic()
+        if began < self._copy_due or not self._log.path.exists():
+            return
+        try:
+            owner = os.stat(node.config.effective.get("LOG", "/")).st_uid
+            sources = self._log, Ledger(node.settings.ledger), node.settings.class_networks
+            await asyncio.to_thread(log_copy.update, paths.WHOIS, owner, *sources)
+            node.warnings.set("whois copy", None)
+        except (Error, OSError) as error:
+            node.warnings.set("whois copy", None if "ledger" in node.warnings else f"whois --pool lags: {error}")
+        self._copy_due = began + max(_COPY_SECONDS, _COUNT_SHARE * (time.monotonic() - began))
+
+
+def _as_seen(
+    flow: conntrack.Flow, holders: Mapping[bytes, RunSpec]
+) -> tuple[RunSpec, Ends, tuple[int | None, int | None]] | None:
+    """Return the run that a flow belongs to, with the flow's ends and its bytes in and out from that run's side."""
+    if holder := holders.get(flow.caller.address):
+        return holder, (flow.protocol, False, *flow.caller, *flow.caller_as, *flow.called_as), flow.sent[::-1]
+    if holder := holders.get(flow.callee.address):
+        return holder, (flow.protocol, True, *flow.callee, *flow.called_as, *flow.caller), flow.sent
+    return None
+
+
+def _counts(holders: Mapping[bytes, RunSpec]) -> set[Count]:
+    seen = filter(None, (_as_seen(flow, holders) for flow in conntrack.current()))
+    return {Count(holder.id, ends, (into, out or 0)) for holder, ends, (into, out) in seen if into is not None}

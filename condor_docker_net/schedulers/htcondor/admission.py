@@ -47,7 +47,7 @@ async def prepare(core: Core, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_c
         return PASS  # a user's own HTCondor, perhaps, that reads the node's configuration
     node, ad, slot = core.node, ads.parse(job_ad), ads.parse(slot_ad)
     changes, gaps = postcmd.changes(ad, postcmd.site_allows(node.config, slot, ad))
-    record = Starter.Record(hashlib.sha256(job_ad).hexdigest())
+    record = Starter.Record(hashlib.sha256(job_ad).hexdigest(), chirped=0)
     await node.shared(NodeNetwork).probe(unless_within=math.inf)
     problems = await health.problems(core)
     if known := core.by_supervisor.get(peer.parent):

@@ -48,7 +48,7 @@ def read(slot: Any, ad: Any) -> Request:
     )
     gaps = []
     if _ours(ad, "DockerNetState", str) == "running":
-        run = _ours(ad, "DockerNetRun", int)
+        run = _ours(ad, "DockerNetRun", int) or job.run_number - 1
         gaps.append(f"the Cumulative totals lack the end of run {run}, which only its node's ledger has")
     if "ToolDaemonCmd" in ad:
         gaps.append("ToolDaemonCmd runs outside the job's namespace and is not counted")

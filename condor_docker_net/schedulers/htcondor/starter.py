@@ -1,6 +1,7 @@
 """The part of a run that is HTCondor's own: how to reach its starter, and what the job ad said of earlier runs."""
 
 import os
+import time
 from dataclasses import dataclass, field, replace
 
 from ... import attributes, paths
@@ -9,6 +10,12 @@ from ...core.parts import AdminHooks, Ports
 from ...kernel import processes
 from ...values import Usage
 from . import chirp, initial_directory
+from .job_filters import PARALLEL_UNIVERSE
+from .pool_ads import schedd_of
+from .route import Route
+
+# The live totals, and what says that they are this run's.
+_EDITED = (*attributes.LIVE_TOTALS, "DockerNetRun", attributes.RUN_START)
 
 
 class Starter(Part):
@@ -26,6 +33,7 @@ class Starter(Part):
         directory: str | None = None  # the job's initial one, unless that is HTCondor's scratch directory
         job_pid: int | None = None  # of the wrapper that becomes the job
         unexecutable: str | None = None  # why the prepare hook could not execute the job's program
+        chirped: float | None = None  # when live totals were last chirped; None if an earlier release may have
 
     record: Record
 
@@ -46,6 +54,8 @@ class Starter(Part):
         self.run.save()
 
     async def resume(self) -> None:
+        if self.record.chirped is None:
+            self.record.chirped = time.time()
         self._watch_directory()
 
     def _watch_directory(self) -> None:
@@ -57,6 +67,25 @@ class Starter(Part):
     def problems(cls, runs: Runs) -> list[str]:
         hooks = (paths.LIBEXEC / name for name in ("prepare", "wrapper", "finish"))  # or the starter holds each job
         return [f"{h} cannot be executed; run condor_docker_net setup" for h in hooks if not os.access(h, os.X_OK)][:1]
+
+    def _goes_by_collector(self) -> bool:
+        """Return whether the access point, and not the starter, is to put the run's live totals into the job ad."""
+        own, state, job = self.record, self.run.state, self.run.spec.job
+        is_ordinary = own.endpoint and own.start_date and not own.fallback and job.universe != PARALLEL_UNIVERSE
+        is_live = state.ended is None and not state.failure  # a hold must reach the shadow, with the run that it is for
+        route = self.node.shared(Route)
+        return bool(is_ordinary and is_live) and route.is_collector(self._schedd, self.run.spec.started, time.time())
+
+    @property
+    def _schedd(self) -> str:
+        return schedd_of(self.run.spec.job.global_id)
+
+    def is_editable(self) -> bool:
+        """Return whether the access point may edit the live totals now, without the shadow putting older ones back."""
+        chirped, route = self.record.chirped, self.node.shared(Route)
+        return (
+            self._goes_by_collector() and chirped is not None and route.has_arrived(self._schedd, chirped, time.time())
+        )
 
     async def publish(self) -> None:
         """Send the run's attributes to its starter, which adds them to its next update of the job ad."""
@@ -76,5 +105,9 @@ class Starter(Part):
         values: dict[str, attributes.Value]
         values = {self.node.config.chirp_name(name): value for name, value in printed.items()}
         values |= attributes.for_job_ad(record, own.earlier, extra, own.fallback)
+        if self._goes_by_collector():
+            values = {name: value for name, value in values.items() if name not in _EDITED}
+        else:
+            own.chirped = time.time()
         if refused := await chirp.send(endpoint, values):
             self.run.add_gap(f"the starter refused {refused[0]}; run condor_docker_net doctor on the node")
