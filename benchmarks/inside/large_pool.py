@@ -95,7 +95,7 @@ def be_node(number: int, global_ids: dict[int, str], folder: Path) -> None:
 
 def shares() -> dict[str, float]:
     """Returns the percent of a core that each daemon takes over a window, with the children that it forks."""
-    names = {"collector": "-x condor_collector", "schedd": "-x condor_schedd", "ingest": "-f '[i]ngest --follow'"}
+    names = {"collector": "-x condor_collecto", "schedd": "-x condor_schedd", "ingest": "-f '[i]ngest --follow'"}
     found = {name: sh(f"pgrep -o {pattern} || :").strip() for name, pattern in names.items()}
     daemons = {name: psutil.Process(int(pid)) for name, pid in found.items() if pid}
 
@@ -139,7 +139,7 @@ def main() -> None:
         time.sleep(3)
     tell(f"the oldest total among the {BUSIEST} busiest jobs", worst, "s")
     turns = sum(lag < WINDOW + PERIOD / 2 for lag in lags(f"ProcId >= {BUSIEST}"))
-    print(f"  {'other jobs that get their first totals':62} {60 * turns / WINDOW:.0f} a minute")
+    print(f"  {'other jobs that get their five first totals':62} {60 * turns / WINDOW:.0f} a minute")
     for options in ("", " --json", " --by owner"):
         tell(f"top --pool{options}", [timed(f"condor_docker_net top --pool{options}") for _ in range(5)], "s")
     rows = json.loads(sh("condor_docker_net top --pool --json"))

@@ -5,7 +5,6 @@ every job, so in a large queue that is short of budget we check the jobs with on
 """
 
 import math
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +24,7 @@ BUSIEST = 100
 _JOBS_AN_EDIT = 1000  # trying a constraint on this many jobs costs the schedd as much as one edit by id
 _CHEAP = 2  # up to this price, every edit goes by constraint
 _SAVED_SECONDS = 15  # of budget that may be saved up
+_REST_SECONDS = 25  # between two turns of one of the busiest jobs, while others wait
 _FACTS = ("NetworkMode", "NetworkAddress")
 _STALE = ("DockerNetGaps", *(total.name for total in attributes.TOTALS if total.name not in attributes.LIVE_TOTALS))
 _WHICH = ["ClusterId", "ProcId", "GlobalJobId", "Owner", "JobStatus", "JobCurrentStartDate", "NumShadowStarts"]
@@ -50,13 +50,16 @@ class Wish:
     changes: Changes
 
 
-def live_changes(row: Row, ad: Ad) -> Changes:
-    """Return the edits that bring a running job's ad up to a node's row. None if the row is not for the ad's run."""
+def live_changes(row: Row, ad: Ad, *, briefly: bool) -> Changes:
+    """Return the edits that bring a running job's ad up to a node's row; none if the row is not for the ad's run.
+
+    `briefly` leaves the facts of a job's first run to HTCondor's own updates.
+    """
     start = row[attributes.RUN_START]
     is_there = ad.get("JobStatus") == 2 and host_of(ad.get("RemoteHost")) == host_of(row["Slot"])
     if not is_there or (ad.get("GlobalJobId"), ad.get("JobCurrentStartDate")) != (row["GlobalJobId"], start):
         return {}
-    if ad.get(attributes.RUN_START) != start:
+    if ad.get(attributes.RUN_START) != start and not (briefly and row["DockerNetRun"] == 1):
         # The ad has an earlier run's totals, or none. The last change declares them this run's.
         wanted: Changes = {name: row.get(name) for name in (*attributes.LIVE_TOTALS, *_STALE, *_FACTS)}
         wanted |= {"DockerNetState": "running", "DockerNetRun": row["DockerNetRun"], attributes.RUN_START: start}
@@ -68,7 +71,7 @@ def live_changes(row: Row, ad: Ad) -> Changes:
 
 
 def final_changes(runs: Sequence[reports.Run], ad: Ad) -> Changes:
-    """Return the edits that give an ad its last run's totals. None until `runs` has that run's record from its node."""
+    """Return the edits that give an ad its last run's totals; none until `runs` has that run's record from its node."""
     start = ad.get("JobCurrentStartDate")
 
     def is_last(run: reports.Run) -> bool:
@@ -137,14 +140,17 @@ class Editor:
     def follow(self, rows: Sequence[Row]) -> None:
         """Bring running jobs' ads up to these rows: the busiest jobs first, then those that have waited longest."""
         self._shown = {key: self._shown[key] for key in map(_key, rows) if key in self._shown}
-        ranked = sorted(rows, key=lambda row: -row.get("NetworkRate", 0))
+        ranked, now = sorted(rows, key=lambda row: -row.get("NetworkRate", 0)), self._earned
         room = self._credit / self._price(math.inf)
-        busiest, others = self._behind(ranked[:BUSIEST]), self._behind(ranked[BUSIEST:])[: max(int(room / 2), 0)]
+        others = self._behind(ranked[BUSIEST:], math.inf)
+        is_short = len(others) > room / 2
+        busiest = self._behind(ranked[:BUSIEST], now - _REST_SECONDS if is_short else math.inf)
+        del others[max(int(room / 2), 0) :]
         if not (chosen := busiest + others) or room <= 0:
             return
         found = self._courier.ask("jobs", job_filters.among(map(_job, chosen)), _LIVE_NAMES)
         queue = {_job(ad): ad for ad in found}
-        changes = {_key(row): live_changes(row, queue.get(_job(row), {})) for row in chosen}
+        changes = {_key(row): live_changes(row, queue.get(_job(row), {}), briefly=is_short) for row in chosen}
         # The busiest leave a quarter of the budget to the others, if those need it.
         reserve = min(room / 4, sum(len(changes[_key(row)]) for row in others))
         wishes = []
@@ -154,14 +160,14 @@ class Editor:
                     room -= len(changes[_key(row)])
                     guard = job_filters.running(_job(row), row[attributes.RUN_START])
                     wishes.append(Wish(_job(row), guard, changes[_key(row)]))
-                    self._shown[_key(row)] = time.monotonic(), _totals(row)
+                    self._shown[_key(row)] = now, _totals(row)
         self._grant(wishes)
 
-    def _behind(self, rows: Sequence[Row]) -> list[Row]:
-        """Return the rows that have changed since their last turn, the one that has waited longest first."""
+    def _behind(self, rows: Sequence[Row], before: float) -> list[Row]:
+        """Return the rows that have changed since a turn before that time, the one that has waited longest first."""
         turns = [(self._shown.get(_key(row), (-math.inf, None)), row) for row in rows]
         turns.sort(key=lambda turn: turn[0][0])
-        return [row for (_, totals), row in turns if totals != _totals(row)]
+        return [row for (when, totals), row in turns if when < before and totals != _totals(row)]
 
     def _price(self, edits: float) -> float:
         """Return what each of so many edits costs. 1 means that they go by id."""

@@ -21,6 +21,8 @@ def size(count: float | None) -> str:
 
 def text(value: str | None) -> str:
     """Replace control characters with ?, so that text from a job ad cannot drive the admin's terminal."""
+    if value and value.isprintable():
+        return value
     return "".join(letter if letter.isprintable() else "?" for letter in value or "-")
 
 

@@ -23,6 +23,7 @@ _SUMMED = (
     "BlkioWriteRate",
 )
 _NO_JOB = dict.fromkeys(("DockerNetJob", "GlobalJobId", "Owner", "AcctGroup", "Slot", *_SUMMED))
+_NUMBERS = (int, float)
 _DISK = (("BlkioReadBytes", "BlkioReadRate"), ("BlkioWriteBytes", "BlkioWriteRate"))
 ORDERS = {
     "rate": ("NetworkInRate", "NetworkOutRate"),
@@ -50,7 +51,7 @@ class Row:
 
     def figure(self, name: str) -> float | None:
         value = self.ad.get(name)
-        return value if isinstance(value, int | float) else None
+        return value if type(value) in _NUMBERS else None
 
     def update(self, ad: Ad) -> None:
         """Take a new ad, add its network rates to the history, and compute a job's disk rates from its previous ad."""
@@ -142,7 +143,7 @@ def _sums(ads: Iterable[Ad], by: Sequence[str]) -> dict[object, Ad]:
         row = {name: group[0].get(name) for name in ([*by, "Machine"] if key[1] else by)}
         row |= {"Jobs": 0 if key[0] else len(group), "Silent": any(ad.get("Silent") for ad in group)}
         for name in (*_SUMMED, "Age"):
-            known = [value for ad in group if isinstance(value := ad.get(name), int | float)]
+            known = [value for ad in group if type(value := ad.get(name, "")) in _NUMBERS]
             row[name] = (max if name == "Age" else sum)(known) if known else None
         sums[key] = row
     return sums

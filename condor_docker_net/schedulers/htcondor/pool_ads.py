@@ -90,10 +90,10 @@ def rows(ad: Ad) -> list[Row]:
     return [row for row in checked if row.keys() >= _NEEDED and host_of(row["Slot"]) == machine]
 
 
-def _is_valid(name: str, value: object) -> bool:
+def _is_valid(name: str, value: Any) -> bool:
     if name in _TEXTS:
         return type(value) is str
-    return isinstance(value, int if name in _WHOLE else int | float) and 0 <= value < _MAX_NUMBER
+    return type(value) in ((int,) if name in _WHOLE else (int, float, bool)) and 0 <= value < _MAX_NUMBER
 
 
 def offer(ad: Ad, schedd: str) -> Offer | None:

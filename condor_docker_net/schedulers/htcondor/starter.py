@@ -14,9 +14,6 @@ from .job_filters import PARALLEL_UNIVERSE
 from .pool_ads import schedd_of
 from .route import Route
 
-# The live totals, and what says that they are this run's.
-_EDITED = (*attributes.LIVE_TOTALS, "DockerNetRun", attributes.RUN_START)
-
 
 class Starter(Part):
     name = "htcondor"
@@ -106,7 +103,9 @@ class Starter(Part):
         values = {self.node.config.chirp_name(name): value for name, value in printed.items()}
         values |= attributes.for_job_ad(record, own.earlier, extra, own.fallback)
         if self._goes_by_collector():
-            values = {name: value for name, value in values.items() if name not in _EDITED}
+            # Nor may we declare an earlier run's totals this one's, before the access point has replaced them.
+            edited = [*attributes.LIVE_TOTALS, *["DockerNetRun", attributes.RUN_START] * (record.job.run_number > 1)]
+            values = {name: value for name, value in values.items() if name not in edited}
         else:
             own.chirped = time.time()
         if refused := await chirp.send(endpoint, values):
