@@ -84,9 +84,7 @@ def be_node(number: int, global_ids: dict[int, str], folder: Path) -> None:
             points = [[step * 30_000, *(step * 10**7 + dice.randrange(10**7) for _ in range(5))] for step in range(120)]
             ledger.write([Record(f"{number}-{turn}", job, 0, START, now, usage=Usage(1, 1), series=points)], now)
         if not turn % 4:
-            for ad in collector.query(
-                pool_ads.ACCESS_POINT, pool_ads.FRESH, pool_ads.access_point_names(name), few=True
-            ):
+            for ad in collector.query_few(pool_ads.ACCESS_POINT, pool_ads.FRESH, pool_ads.access_point_names(name)):
                 bookmark = pool_ads.access_point(ad, name).bookmark
         offers = {"far": offer} if (offer := offerer.offer(ledger, bookmark)) else {}
         rows = [row(proc, global_ids[proc], now) for proc in range(number, JOBS, NODES)]

@@ -19,7 +19,7 @@ from . import node_records
 from .job_ads import Editor
 
 _IDENTITIES_SECONDS = 300
-_MAX_PAUSE_SECONDS = 10
+_MAX_PAUSE_SECONDS = 15
 _IDENTITY = "AuthenticatedIdentity"
 
 

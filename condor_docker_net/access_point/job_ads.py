@@ -23,7 +23,7 @@ from ..values import Usage
 BUSIEST = 100
 _JOBS_AN_EDIT = 1000  # trying a constraint on this many jobs costs the schedd as much as one edit by id
 _CHEAP = 2  # up to this price, every edit goes by constraint
-_SAVED_SECONDS = 15  # of budget that may be saved up
+_SAVED_SECONDS = 20  # of budget that may be saved up
 _REST_SECONDS = 25  # between two turns of one of the busiest jobs, while others wait
 _FACTS = ("NetworkMode", "NetworkAddress")
 _STALE = ("DockerNetGaps", *(total.name for total in attributes.TOTALS if total.name not in attributes.LIVE_TOTALS))

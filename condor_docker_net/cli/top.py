@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -164,6 +165,7 @@ def _keyboard() -> Iterator[list[int]]:
 
 def run(options: argparse.Namespace) -> int:
     watcher = watch.Watcher(options.pool, list(dict.fromkeys(TOP_KEYS[key] for key in options.by or ())), options.only)
+    gc.set_threshold(100_000)  # a large pool's rows would set off many collections, which find nothing
     watcher.look()
     console = Console(highlight=False)
     if options.json:

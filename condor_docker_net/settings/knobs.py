@@ -102,7 +102,7 @@ class Settings:
     debug: bool = _knob("false", parsers.boolean, "whether the daemon logs every request, phase and step of a run")
     update_interval: float = _knob("15 s", parsers.duration, "time between samples of a job's totals")
     edit_rate: int = _knob(
-        "60", parsers.count, "edits a second by which an access point keeps its jobs' ads current; 0 makes none"
+        "40", parsers.count, "edits a second by which an access point keeps its jobs' ads current; 0 makes none"
     )
     ledger: Path = _path(paths.NODE_LEDGER, "the node's ledger, on a local disk")
     ap_ledger: Path = _path(paths.AP_LEDGER, "the access point's ledger, in a folder of its own on a local disk")

@@ -54,7 +54,7 @@ def jobs(running_pool):
     # A shadow that finds its claim gone uses up a number without a run.
     evicted.wait("its second run", lambda ad: ad.get("DockerNetRun", 0) > 1 and (ad.get("NetworkIn") or 0) > 4 * MB)
     pool.sh(f"condor_rm {evicted.id}")
-    held.held()
+    held.wait("its node's record", lambda ad: "DockerNetSettled" in ad, held_is_fine=True)
     pool.sh(f"condor_rm {held.id}")
     for job in (plain, docker, evicted, held):
         job.history = job.ended()
@@ -101,7 +101,7 @@ def test_htcondors_own_epoch_history_gives_the_same_runs_and_so_adds_nothing(poo
 
 def test_the_nodes_record_fills_what_the_ad_lacks(pool, jobs):
     (run,) = jobs.held.runs
-    assert jobs.held.history.get("DockerNetState") != "final"
+    assert (jobs.held.history["DockerNetState"], jobs.held.history["NetworkIn"]) == ("final", run["NetworkIn"])
     assert_carried(run["NetworkIn"], 3 * MB)
     assert run["DockerNetState"] == "final" and "missing" in run["VacateReason"]
 

@@ -4,8 +4,9 @@ import collections
 import random
 import time
 
+import headers
 import pytest
-from harness import COMPLETED, DAEMON, HELD, MB, MiB, assert_carried, get, write_direct
+from harness import COMPLETED, DAEMON, HELD, MB, Job, MiB, assert_carried, get, write_direct
 
 # Not the one that a starting startd asks what it can do: without that answer it matches no job, with or without us.
 STARTER = "^condor_starter -f "
@@ -19,6 +20,11 @@ PAYLOAD = 2 * MB
 QUICK_RESTARTS = "MASTER_STARTD_BACKOFF_CONSTANT = 1\nMASTER_STARTD_BACKOFF_CEILING = 1\nRECONNECT_BACKOFF_CEILING = 2"
 
 
+def final_run(pool, job):
+    runs = headers.loads(pool.attempt(f"condor_qacct -j {job.id} --json").stdout or "[]")
+    return runs[-1] if runs and runs[-1]["DockerNetSource"] == "ad+node" else None
+
+
 @pytest.mark.faults
 def test_crashes_lose_nothing(pool, pytestconfig):
     count, seed = pytestconfig.getoption("--soak-jobs"), pytestconfig.getoption("--soak-seed")
@@ -30,6 +36,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
     options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
     faults, holds, highest, reached = collections.Counter(), set(), {}, {}
+    starters_killed = []
     with pool.configured(QUICK_RESTARTS, setup=True):
         clusters = [pool.submit(script, universe, **options)[0] for universe in ("vanilla", "docker")]
         ours = " || ".join(f"ClusterId == {job.cluster}" for job in clusters)
@@ -50,6 +57,8 @@ def test_crashes_lose_nothing(pool, pytestconfig):
             time.sleep(chance.uniform(0.3, 3))
             if plan and pool.attempt(f"pgrep -f '{STARTER}'").stdout:
                 hit = not pool.attempt(FAULTS[plan[0]][1]).returncode  # else its target is not back yet
+                if hit and plan[0] in ("starter", "startd"):
+                    starters_killed.append(float(pool.sh("date +%s.%N")))
                 faults.update([plan.pop(0)] if hit else [])
         pool.wait_healthy()
         pool.empty()
@@ -69,6 +78,10 @@ def test_crashes_lose_nothing(pool, pytestconfig):
         record = records[ad["ClusterId"], ad["ProcId"], ad["NumShadowStarts"]]
         assert_carried(record["network_in"], PAYLOAD)
         assert 2 * MiB <= record["write_bytes"] <= 3 * MiB, record
+        if ad.get("DockerNetState") != "final" and any(abs(record["ended"] - when) < 3 for when in starters_killed):
+            # A starter that dies just after it has told of the exit sends no more, and the job leaves the queue.
+            job = Job(pool, ad["ClusterId"], ad["ProcId"], None, "alice")
+            ad = pool.wait("its record", lambda job=job: final_run(pool, job))
         assert (ad.get("DockerNetState"), ad.get("NetworkIn")) == ("final", record["network_in"]), record
     pool.sh("docker container prune -f")  # those of killed starters, which HTCondor removes at its next start
     pool.assert_as_before(before)

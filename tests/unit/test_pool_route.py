@@ -16,7 +16,7 @@ from condor_docker_net.accounting.accounts import Accounts
 from condor_docker_net.accounting.ledger import Ledger
 from condor_docker_net.accounting.offers import Bookmark, Offerer
 from condor_docker_net.errors import Error
-from condor_docker_net.schedulers.htcondor import job_filters, pool_ads
+from condor_docker_net.schedulers.htcondor import collector, job_filters, pool_ads
 from condor_docker_net.schedulers.htcondor.route import Route
 from condor_docker_net.settings.config import Config
 from condor_docker_net.values import Job, Record, Usage
@@ -208,7 +208,7 @@ def test_within_the_budget_the_busiest_stay_current_and_all_get_a_turn():
         made.follow([row(cluster, NetworkIn=turn, NetworkRate=cluster) for cluster in range(400)])
         made.earn(10 * turn)
         turns.append([job.get("NetworkIn", 0) for job in courier.jobs])
-    assert len(courier.edits) <= 20 * (15 + 110) + 10
+    assert len(courier.edits) <= 20 * (20 + 110) + 10
     assert min(turns[-1][300:]) >= 9 and sum(map(bool, turns[-1][:300])) > 60
     for turn in range(13, 40):
         made.follow([row(cluster, NetworkIn=12, NetworkRate=0) for cluster in range(400)])
@@ -246,3 +246,14 @@ def test_the_schedds_name(knob, name):
     assert (
         Config(effective={"FULL_HOSTNAME": "ap.example.org", "HOSTNAME": "ap", "SCHEDD_NAME": knob}).schedd_name == name
     )
+
+
+def test_a_node_hears_more_access_points_than_one_small_query_returns(monkeypatch):
+    ads = [{"Name": f"ap{number}"} for number in range(20)]
+
+    def query(kind, constraint, names, limit):
+        assert limit < 10  # or the collector forks
+        return [ad for ad in ads if matches(constraint, ad)][:limit]
+
+    monkeypatch.setattr(collector, "query", query)
+    assert collector.query_few(pool_ads.ACCESS_POINT, "true", []) == ads

@@ -54,7 +54,7 @@ class Advertiser:
 
     async def _listen(self, machine: str) -> None:
         names = pool_ads.access_point_names(machine)
-        for ad in await asyncio.to_thread(collector.query, pool_ads.ACCESS_POINT, pool_ads.FRESH, names, few=True):
+        for ad in await asyncio.to_thread(collector.query_few, pool_ads.ACCESS_POINT, pool_ads.FRESH, names):
             said = pool_ads.access_point(ad, machine)  # which may rest on an old ad of ours
             self._route.hear(str(ad["Name"]), replace(said, follows=said.follows and self._is_heard), time.time())
 

@@ -1,7 +1,7 @@
 """Talks to the collector through HTCondor's own tools, which know how the site authenticates and have time limits."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...errors import Error
@@ -13,12 +13,23 @@ MACHINE, SCHEDULER = "Machine", "Scheduler"
 ONE_SLOT = "SlotID == 1 && DynamicSlot =!= true"  # of each node
 _OPTIONS = {MACHINE: [], SCHEDULER: ["-schedd"]}
 _TIMEOUT_SECONDS = 30
-_FEW = 1000
+_FEW = 9
 
 
-def query(kind: str, constraint: str, names: Iterable[str], pool: str = "", *, few: bool = False) -> list[Ad]:
-    """Return these attributes of the ads of one MyType. With `few`, the collector answers without forking."""
-    options = [*_OPTIONS.get(kind, ["-subsystem", kind]), *["-pool", pool] * bool(pool), *["-limit", str(_FEW)] * few]
+def query_few(kind: str, constraint: str, names: Sequence[str]) -> list[Ad]:
+    """Like `query`, in pieces so small that the collector does not fork for them, which costs it ten times as much."""
+    ads: list[Ad] = []
+    while True:
+        seen = "".join(f" && Name =!= {literal(ad['Name'])}" for ad in ads)
+        ads += (piece := query(kind, constraint + seen, ["Name", *names], limit=_FEW))
+        if len(piece) < _FEW:
+            return ads
+
+
+def query(kind: str, constraint: str, names: Iterable[str], pool: str = "", limit: int = 0) -> list[Ad]:
+    """Return these attributes of the ads of one MyType."""
+    options = [*_OPTIONS.get(kind, ["-subsystem", kind]), *["-pool", pool] * bool(pool)]
+    options += ["-limit", str(limit)] * bool(limit)
     which = "-constraint", constraint, "-attributes", ",".join(names)
     try:
         text = run_program("condor_status", *options, *which, "-json", timeout=_TIMEOUT_SECONDS)

@@ -107,7 +107,7 @@ def of_access_point(schedd: str, bookmarks: Mapping[str, Bookmark], edits: bool,
 
 
 def access_point_names(machine: str) -> list[str]:
-    return ["Name", "Edits", "ShadowSeconds", bookmark_name(machine)]
+    return ["Edits", "ShadowSeconds", bookmark_name(machine)]
 
 
 def access_point(ad: Ad, machine: str) -> AccessPoint:
