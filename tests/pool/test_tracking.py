@@ -6,7 +6,8 @@ import shlex
 import pytest
 from harness import MB, PAUSE, MiB, assert_carried, get, python, spike, write_direct
 
-BURN = "sh -c 'ulimit -t 1; while :; do :; done' 2>/dev/null || :\n"  # one second of CPU
+# One second of CPU. `ulimit -t` goes by sampled ticks, which on a busy machine can be a tenth off.
+BURN = f"sh -c 'while read {'x ' * 13}u s x </proc/self/stat && test $((u + s)) -lt 100; do :; done'\n"
 WORK = get(10 * MB) + write_direct(10, "direct.$$") + spike(60) + BURN
 # Works each time that the file `go` appears, and removes the file when it is done.
 SERVER = f"while :; do until test -e go; do sleep 0.2; done\n{WORK}rm go; done"
