@@ -87,7 +87,12 @@ def test_whois_tells_two_jobs_apart_that_used_the_same_port(pool, far_ports):
     addresses = [job.succeeded()["NetworkAddress"] for job in jobs]
     seen = [job.output().split() for job in jobs]
     assert {address for address, _ in seen} == {"192.0.2.1"} and seen[0][1] != seen[1][1]
-    pool.wait("the log", lambda: all(whois(pool, f"--at {at} --port {port}") for _, port in seen))
+
+    def is_complete(port):
+        """The end comes from the ledger and the bytes from a later look at conntrack, each in its own time."""
+        return any(match["Until"] and match["BytesIn"] for match in whois(pool, f"--at {at} --port {port}"))
+
+    pool.wait("the log", lambda: all(is_complete(port) for _, port in seen))
     for job, (_, port), address in zip(jobs, seen, addresses, strict=True):
         (match,) = whois(pool, f"--at {at} --port {port}")
         assert (match["ClusterId"], match["Owner"], match["JobPort"]) == (job.cluster, job.user, SOURCE_PORT)
