@@ -108,8 +108,9 @@ class Exchange:
             raise Error("; ".join(complaints[:3]))
 
     def _read(self, ad: Ad) -> _Heard:
-        schedd = self._terms.schedd
-        rows = (row for row in pool_ads.rows(ad) if row.get(pool_ads.EDITABLE) and attributes.RUN_START in row)
+        schedd, machine = self._terms.schedd, str(ad["Name"]).lower()
+        own = (row for row in pool_ads.rows(ad) if collector.host_of(row["Slot"]) == machine)
+        rows = (row for row in own if row.get(pool_ads.EDITABLE) and attributes.RUN_START in row)
         ours = [row for row in rows if pool_ads.schedd_of(row["GlobalJobId"]) == schedd]
         return _Heard(ad, ours, pool_ads.offer(ad, schedd))
 

@@ -9,6 +9,7 @@ from sites import accounted, on_node, two_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.route]
 
+PYTHON = "/opt/condor_docker_net/bin/python"
 AP_LEDGER = "/var/lib/condor_qacct/ledger.sqlite"
 # Slow enough that totals go through the collector, and quick enough that we see the shadow write.
 PACE = "STARTER_UPDATE_INTERVAL = 12\nSHADOW_QUEUE_UPDATE_INTERVAL = 20\nDOCKER_NET_UPDATE_INTERVAL = 3\n"
@@ -37,6 +38,16 @@ def running_hosts(request):
         yield ep, ap
 
 
+def top(ap):
+    return json.loads(ap.sh("condor_docker_net top --pool --json"))
+
+
+def withdrawal(*machines):
+    """A program that takes these nodes' ads out of the collector."""
+    lines = (f"withdraw('DockerNetNode', {machine!r})" for machine in machines)
+    return "\n".join(["from condor_docker_net.schedulers.htcondor.collector import withdraw", *lines]).encode()
+
+
 def pool_warnings(host):
     findings = json.loads(host.attempt("condor_docker_net doctor --json").stdout)
     return " ".join(each["text"] for each in findings if each["check"] == "pool" and each["level"] != "ok")
@@ -46,8 +57,8 @@ def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts):
     ep, ap = hosts
     job = ap.submit(f"for i in $(seq 200); do {get(MB // 10)} sleep 0.5; done\n" + PAUSE)
     job.received(MB // 10)
-    (row,) = json.loads(ap.sh("condor_docker_net top --pool --json"))
-    ep.sh(f"/opt/condor_docker_net/bin/python - '{json.dumps(row)}'", stdin=FORGE.encode())
+    (row,) = top(ap)
+    ep.sh(f"{PYTHON} - '{json.dumps(row)}'", stdin=FORGE.encode())
     ap.wait("the complaint", lambda: "'garbled' is ignored" in pool_warnings(ap))
     shown = []
 
@@ -64,9 +75,7 @@ def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts):
     (first,) = accounted(ap, job, "ad+node")
     assert totals[-1] <= first["NetworkIn"] < 21 * MB and again["NetworkIn"] < first["NetworkIn"]
     ap.wait("the refusal", lambda: "refused liar's record" in ap.sh("cat /var/log/condor/DockerNetIngestLog"))
-    withdraw = "from condor_docker_net.schedulers.htcondor.collector import withdraw\n"
-    withdraw += "withdraw('DockerNetNode', 'liar'); withdraw('DockerNetNode', 'garbled')"
-    ep.sh("/opt/condor_docker_net/bin/python -", stdin=withdraw.encode())
+    ep.sh(f"{PYTHON} -", stdin=withdrawal("liar", "garbled"))
     assert ap.sh("condor_status -subsystem DockerNetNode -af Name").split() == ["pool"]
 
 
@@ -117,7 +126,21 @@ def test_where_the_route_is_closed_totals_take_htcondors_and_doctor_says_why(hos
         ep.kill_daemon()  # or it would be patient for five minutes
         job = ap.submit(get(2 * MB) + PAUSE)
         assert job.received(2 * MB)["CumulativeNetworkIn"] >= 2 * MB  # which only the shadow writes
+        ap.sh(f"{PYTHON} -", stdin=withdrawal("pool"))  # as if the collector had never let the node's ad in
+        row = ap.wait("top", lambda: next((row for row in top(ap) if (row["NetworkIn"] or 0) >= 2 * MB), None))
+        assert (row["DockerNetJob"], row["Owner"], row["Silent"]) == (job.id, "alice", False)
         on_node(ep, job).resume()
         assert job.succeeded()["DockerNetState"] == "final"
     ep.wait("doctor", lambda: not pool_warnings(ep))
     accounted(ap, job, "ad+node")
+
+
+def test_a_slot_that_is_named_after_another_host_keeps_htcondors_route(hosts):
+    ep, ap = hosts
+    with ep.restarted_with("STARTD_NAME = one@elsewhere"):
+        job = ap.submit(get(2 * MB) + PAUSE)
+        ad = job.wait("the shadow's update", lambda ad: ad.get("CumulativeNetworkIn", 0) >= 2 * MB)
+        assert ad["RemoteHost"].endswith("@elsewhere") and ad["NetworkIn"] == ad["CumulativeNetworkIn"]
+        assert [row["DockerNetJob"] for row in top(ap)] == [job.id]
+        on_node(ep, job).resume()
+        assert job.succeeded()["DockerNetState"] == "final"

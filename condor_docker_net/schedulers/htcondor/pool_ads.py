@@ -14,7 +14,7 @@ from typing import Any
 from ... import __version__, attributes
 from ...accounting import packing
 from ...accounting.offers import Bookmark, Offer
-from .collector import Ad, host_of
+from .collector import Ad
 
 NODE, ACCESS_POINT = "DockerNetNode", "DockerNetAccessPoint"
 VERSION = 1
@@ -82,12 +82,12 @@ def of_node(machine: str, rows: list[Row], offers: Mapping[str, Offer], figures:
 
 
 def rows(ad: Ad) -> list[Row]:
-    """Return a node's jobs, except any on another host's slot. Raises a ValueError if they cannot be read."""
-    machine, found = str(ad["Name"]).lower(), _unpacked(ad.get("Jobs"))
+    """Return the jobs that a node says it runs. Raises a ValueError if they cannot be read."""
+    found = _unpacked(ad.get("Jobs"))
     if not isinstance(found, list) or not all(isinstance(row, dict) for row in found):
         raise ValueError("it has no list of jobs")
     checked = ({name: value for name, value in row.items() if _is_valid(name, value)} for row in found)
-    return [row for row in checked if row.keys() >= _NEEDED and host_of(row["Slot"]) == machine]
+    return [row for row in checked if row.keys() >= _NEEDED]
 
 
 def _is_valid(name: str, value: Any) -> bool:

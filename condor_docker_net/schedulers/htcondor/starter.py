@@ -10,6 +10,7 @@ from ...core.parts import AdminHooks, Ports
 from ...kernel import processes
 from ...values import Usage
 from . import chirp, initial_directory
+from .collector import host_of
 from .job_filters import PARALLEL_UNIVERSE
 from .pool_ads import schedd_of
 from .route import Route
@@ -70,8 +71,10 @@ class Starter(Part):
         own, state, job = self.record, self.run.state, self.run.spec.job
         is_ordinary = own.endpoint and own.start_date and not own.fallback and job.universe != PARALLEL_UNIVERSE
         is_live = state.ended is None and not state.failure  # a hold must reach the shadow, with the run that it is for
-        route = self.node.shared(Route)
-        return bool(is_ordinary and is_live) and route.is_collector(self._schedd, self.run.spec.started, time.time())
+        # The access point takes a node's word only for slots that bear the node's name.
+        is_believed = host_of(job.slot) == self.node.config.effective.get("FULL_HOSTNAME", "").lower()
+        is_open = self.node.shared(Route).is_collector(self._schedd, self.run.spec.started, time.time())
+        return bool(is_ordinary and is_live and is_believed and is_open)
 
     @property
     def _schedd(self) -> str:
