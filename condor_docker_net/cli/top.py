@@ -93,7 +93,7 @@ def _heading(watcher: watch.Watcher, rows: Sequence[Row]) -> list[Text]:
     return [
         title,
         *notes,
-        *[Text("no jobs are running")] * (not watcher.jobs and not watcher.silent and not watcher.only),
+        *[Text("no jobs are running")] * (not watcher.jobs and not watcher.notes and not watcher.only),
     ]
 
 

@@ -127,6 +127,7 @@ def test_where_the_route_is_closed_totals_take_htcondors_and_doctor_says_why(hos
         job = ap.submit(get(2 * MB) + PAUSE)
         assert job.received(2 * MB)["CumulativeNetworkIn"] >= 2 * MB  # which only the shadow writes
         ap.sh(f"{PYTHON} -", stdin=withdrawal("pool"))  # as if the collector had never let the node's ad in
+        ep.sh("condor_reconfig -startd")  # or it would send its slot ads in five minutes
         row = ap.wait("top", lambda: next((row for row in top(ap) if (row["NetworkIn"] or 0) >= 2 * MB), None))
         assert (row["DockerNetJob"], row["Owner"], row["Silent"]) == (job.id, "alice", False)
         on_node(ep, job).resume()
@@ -137,7 +138,9 @@ def test_where_the_route_is_closed_totals_take_htcondors_and_doctor_says_why(hos
 
 def test_a_slot_that_is_named_after_another_host_keeps_htcondors_route(hosts):
     ep, ap = hosts
-    with ep.restarted_with("STARTD_NAME = one@elsewhere"):
+    restart = "sandbox-service stop condor; sandbox-service start condor"
+    rename = f"echo 'STARTD_NAME = one@elsewhere' >{CONFIG_D}/61-name"
+    with ep.changed(f"{rename}; {restart}", f"rm {CONFIG_D}/61-name; {restart}"):
         job = ap.submit(get(2 * MB) + PAUSE)
         ad = job.wait("the shadow's update", lambda ad: ad.get("CumulativeNetworkIn", 0) >= 2 * MB)
         assert ad["RemoteHost"].endswith("@elsewhere") and ad["NetworkIn"] == ad["CumulativeNetworkIn"]

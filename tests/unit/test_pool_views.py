@@ -55,6 +55,12 @@ def test_top_has_ages_limits_the_nodes_own_traffic_and_silent_nodes():
     assert lines[-1] == "(silent) - n3 silent silent - - - - 5 min"
 
 
+@pytest.mark.parametrize(("notes", "is_idle"), [([], True), (["only slot ads tell of n1"], False)])
+def test_top_calls_a_pool_idle_only_if_it_knows_all_of_it(notes, is_idle):
+    (watcher := watch.Watcher("")).take([], notes)
+    assert ("no jobs are running" in top.listing(watcher, "rate")) == is_idle
+
+
 def test_top_sums_and_narrows():
     assert figures(watching(["AcctGroup"]), "AcctGroup", "Jobs", "NetworkIn", "NetworkInRate")[:2] == [
         ("Physics", 2, 300, 30),
