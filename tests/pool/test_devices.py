@@ -135,8 +135,9 @@ def test_a_device_that_cannot_be_allocated_goes_offline_and_takes_no_job_with_it
     """The plugin lists card a as healthy, but cannot open its log."""
     with card_logs(pool), pool.changed(f"mkdir {CARDS}/a/log", f"rmdir {CARDS}/a/log"):
         jobs = pool.submit("test $FPGAS = b", request_fpga=1, count=3)
+        warning = "a is offline: it cannot be allocated"
+        pool.wait("the warning", lambda: warning in pool.attempt("condor_docker_net status").stderr)
         pool.wait("the offline card", lambda: "a" in str(pool.machine().get("OfflineFpga", "")))
-        assert "a is offline: it cannot be allocated" in pool.attempt("condor_docker_net status").stderr
         assert all("NumHolds" not in job.succeeded() for job in jobs) and pool.machine()["DockerNetHealthy"]
     pool.run("true", request_fpga=2)
 

@@ -146,3 +146,15 @@ def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
     assert [row["Class"] for row in by_class] == ["outside", "site", None]
     assert by_class[0]["NetworkIn"] + by_class[1]["NetworkIn"] == by_class[2]["NetworkIn"]
     assert by_class[1]["NetworkIn"] >= 15 * MB
+
+
+def test_the_collector_hears_at_once_that_a_node_closes_and_opens(hosts):
+    """Both waits together are shorter than UPDATE_INTERVAL, so a periodic update cannot satisfy both."""
+    ep, ap = hosts
+
+    def shows(health):
+        return lambda: ap.sh("condor_status -constraint PartitionableSlot -af DockerNetHealthy").strip() == health
+
+    with ep.daemon_down(wait_healthy=False):
+        ap.wait("the closed node", shows("false"), seconds=120)
+    ap.wait("the open node", shows("true"), seconds=120)

@@ -53,22 +53,24 @@ def pool_warnings(host):
     return " ".join(each["text"] for each in findings if each["check"] == "pool" and each["level"] != "ok")
 
 
-def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts):
+def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts, request):
     ep, ap = hosts
     job = ap.submit(f"for i in $(seq 200); do {get(MB // 10)} sleep 0.5; done\n" + PAUSE)
     job.received(MB // 10)
     (row,) = top(ap)
+    request.addfinalizer(lambda: ep.sh(f"{PYTHON} -", stdin=withdrawal("liar", "garbled")))
     ep.sh(f"{PYTHON} - '{json.dumps(row)}'", stdin=FORGE.encode())
     ap.wait("the complaint", lambda: "'garbled' is ignored" in pool_warnings(ap))
     shown = []
 
-    def has_shadow_written_twice():
+    def have_both_written():
         shown.append(ad := job.ad())
-        return len({ad.get("CumulativeNetworkIn") for ad in shown} - {None}) >= 2 and ad
+        shadows, ours = ({ad.get(name) for ad in shown} - {None} for name in ("CumulativeNetworkIn", "NetworkIn"))
+        return len(shadows) >= 2 and len(ours) >= 3 and ad
 
-    assert ap.wait("the shadow's updates", has_shadow_written_twice)["NetworkIn"] < 21 * MB
+    assert ap.wait("the shadow's updates and our edits", have_both_written)["NetworkIn"] < 21 * MB
     totals = [ad["NetworkIn"] for ad in shown]
-    assert totals == sorted(totals) and len(set(totals)) > 2
+    assert totals == sorted(totals)
 
     ap.sh(f"condor_vacate_job {job.id}")
     again = job.wait("its next run", lambda ad: ad["DockerNetRun"] == 2 and ad.get("NetworkIn"))

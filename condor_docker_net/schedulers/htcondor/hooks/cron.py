@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
+import time
 
 from ....kernel.system import read_or_empty
 from ....wire import client, protocol
 from . import ad
-from .site import Site
+from .site import Site, run_tool
 
 _POLL_SECONDS = 1
 _TIMEOUT_SECONDS = 20
@@ -115,11 +117,24 @@ def main() -> int:
         if reconfigured:
             runs_on_failure, is_trial = Site(None).runs_on_failure(), Site(None).is_trial()
         health = f"DockerNetOptIn = {is_trial}\n" + _health(problems, version, runs_on_failure) + offers
+        has_changed = health != board.health
         board.earn(len(figures.jobs))
         sys.stdout.write(board.node(health, figures.sums, reconfigured) + board.jobs(figures.jobs))
         sys.stdout.flush()
+        if has_changed:
+            _update_collector()
         reconfigured = signal.sigtimedwait({signal.SIGHUP}, _POLL_SECONDS) is not None
     return 0
+
+
+def _update_collector() -> None:
+    """Make the startd send its slot ads now. If it refuses, they go at its next UPDATE_INTERVAL.
+
+    From HTCondor 23.7 on, `update:true` sends only the startd's own ad. 24.0.21, 25.0.11 and 25.11 mend that.
+    """
+    update = f"DockerNetHealthTime = {int(time.time())}\n\n".encode()
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        run_tool([b"condor_update_machine_ad"], update, timeout=_TIMEOUT_SECONDS)
 
 
 def _ask(reconfigured: bool) -> list[str]:

@@ -40,11 +40,15 @@ class Site:
         return name if keyword and self.knob(name) else b""
 
 
-def _ask_htcondor(name: bytes) -> bytes:
+def run_tool(argv: Sequence[bytes], stdin: bytes = b"", timeout: float | None = None) -> bytes:
+    """Run one of HTCondor's tools, and return its output, or nothing if it fails."""
     # Not the caller's environment: in the wrapper that is the job's, and could name another configuration.
     environment = {protocol.SITE_VIEW: "true"}
     with open(protocol.LIBEXEC + "/htcondor.env") as file:
         environment.update(line.rstrip("\n").partition("=")[::2] for line in file)
-    query = [b"condor_config_val", b"-subsystem", b"STARTER", name]
-    done = subprocess.run(query, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    done = subprocess.run(argv, env=environment, input=stdin, capture_output=True, timeout=timeout)
     return b"" if done.returncode else done.stdout.strip()
+
+
+def _ask_htcondor(name: bytes) -> bytes:
+    return run_tool([b"condor_config_val", b"-subsystem", b"STARTER", name])
