@@ -13,7 +13,8 @@ PYTHON = "/opt/condor_docker_net/bin/python"
 AP_LEDGER = "/var/lib/condor_qacct/ledger.sqlite"
 # Slow enough that totals go through the collector, and quick enough that we see the shadow write.
 PACE = "STARTER_UPDATE_INTERVAL = 12\nSHADOW_QUEUE_UPDATE_INTERVAL = 20\nDOCKER_NET_UPDATE_INTERVAL = 3\n"
-ONLY_STARTDS = """COLLECTOR.ALLOW_DAEMON = condor@*/192.0.2.2
+# By user and not by host: HTCondor 23.9.6 lets the node in on an entry for the other host's address.
+ONLY_STARTDS = """COLLECTOR.ALLOW_DAEMON = bob@*
 COLLECTOR.ALLOW_ADVERTISE_STARTD = condor@*
 COLLECTOR.ALLOW_ADVERTISE_MASTER = condor@*"""
 FORGE = """
@@ -128,7 +129,8 @@ def test_where_the_route_is_closed_totals_take_htcondors_and_doctor_says_why(hos
         ep.kill_daemon()  # or it would be patient for five minutes
         job = ap.submit(get(2 * MB) + PAUSE)
         assert job.received(2 * MB)["CumulativeNetworkIn"] >= 2 * MB  # which only the shadow writes
-        ap.sh(f"{PYTHON} -", stdin=withdrawal("pool"))  # as if the collector had never let the node's ad in
+        if setting == ONLY_STARTDS:  # as if the collector had never let the node's ad in
+            ap.sh(f"{PYTHON} -", stdin=withdrawal("pool"), user="bob")
         ep.sh("condor_reconfig -startd")  # or it would send its slot ads in five minutes
         row = ap.wait("top", lambda: next((row for row in top(ap) if (row["NetworkIn"] or 0) >= 2 * MB), None))
         assert (row["DockerNetJob"], row["Owner"], row["Silent"]) == (job.id, "alice", False)
