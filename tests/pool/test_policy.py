@@ -6,6 +6,7 @@ import pytest
 from harness import CHECKOUT, HELD, IDLE, MB, PAUSE, assert_carried, get, put, python
 
 UNIVERSES = ("vanilla", "docker")
+ROUNDS = 3
 NOW = "busybox cut -d' ' -f1 /proc/uptime\n"
 CLASSES = """
 DOCKER_NET_CLASSES = Site, storage
@@ -15,19 +16,18 @@ DOCKER_NET_CLASS_storage = 192.0.2.3
 
 
 def both_ways(count):
-    return NOW + get(count) + NOW + put(count) + NOW
+    return (NOW + get(count) + NOW + put(count) + NOW) * ROUNDS
 
 
 def rates(job, count):
-    """In Mb/s, for each transfer that the job has timed."""
+    """In Mb/s, the best download and the best upload of each `both_ways`.
+
+    A stall of the machine can only slow a transfer, so the best one shows the limit, and that none exceeded it.
+    """
     times = [float(line) for line in job.output().split()]
-    return [
-        count * 8 / 10**6 / (end - start) for n in range(0, len(times), 3) for start, end in steps(times[n : n + 3])
-    ]
-
-
-def steps(times):
-    return [(times[0], times[1]), (times[1], times[2])]
+    firsts = range(0, len(times), 3)
+    seconds = [[times[n + way + 1] - times[n + way] for n in firsts] for way in (0, 1)]
+    return [count * 8 / 10**6 / min(way[n : n + ROUNDS]) for n in range(0, len(firsts), ROUNDS) for way in seconds]
 
 
 @pytest.fixture
@@ -54,14 +54,16 @@ def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_n
     for job in (*jobs[:3], free):
         job.resume()
     assert "NetworkBandwidth" not in free.succeeded() and min(rates(free, 200 * MB)) > 200
+    for job in jobs[:3]:  # the fastest job needs the cores to itself
+        job.succeeded()
     jobs[3].resume()
     for job, (_, megabits), size in zip(jobs, cases, sizes, strict=True):
         ad = job.succeeded()
         print(megabits, rates(job, size))
         assert rates(job, size) == pytest.approx([megabits] * 2, rel=0.1)
         assert (ad["NetworkBandwidth"], ad["DockerNetGaps"]) == (megabits, "")
-        assert_carried(ad["NetworkIn"], size)
-        assert_carried(ad["NetworkOut"], size)
+        assert_carried(ad["NetworkIn"], ROUNDS * size)
+        assert_carried(ad["NetworkOut"], ROUNDS * size)
     greedy.succeeded()
 
 
