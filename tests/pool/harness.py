@@ -37,9 +37,9 @@ def _over_tcp(host, port, script):
     return f"busybox nc {host} {port} -e /bin/sh -c {shlex.quote(script)}\n"
 
 
-def get(count, host="192.0.2.2", port=PORT):
+def get(count, host="192.0.2.2", port=PORT, counter="busybox cat | busybox wc -c"):
     """Shell text that downloads `count` bytes, and fails if it gets fewer."""
-    return _over_tcp(host, port, f'echo get {count}; test "$(busybox cat | busybox wc -c)" = {count}')
+    return _over_tcp(host, port, f'echo get {count}; test "$({counter})" = {count}')
 
 
 def put(count, host="192.0.2.2", port=PORT):

@@ -15,8 +15,10 @@ DOCKER_NET_CLASS_storage = 192.0.2.3
 """
 
 
-def both_ways(count):
-    return (NOW + get(count) + NOW + put(count) + NOW) * ROUNDS
+def both_ways(count, universe="vanilla"):
+    """BusyBox's wc reads only about 1 Gb/s on a slow machine, so a job that has the node's own uses that."""
+    download = get(count, counter="wc -c") if universe == "vanilla" else get(count)
+    return (NOW + download + NOW + put(count) + NOW) * ROUNDS
 
 
 def rates(job, count):
@@ -44,7 +46,7 @@ def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_n
     cases = [("vanilla", 10), ("docker", 10), ("docker", 100), ("vanilla", 1000)]
     sizes = [megabits * 400_000 for _, megabits in cases]
     jobs = [
-        pool.submit(PAUSE + both_ways(size), universe, request_bandwidth=megabits)
+        pool.submit(PAUSE + both_ways(size, universe), universe, request_bandwidth=megabits)
         for (universe, megabits), size in zip(cases, sizes, strict=True)
     ]
     free, greedy = pool.submit(PAUSE + both_ways(200 * MB)), pool.submit("true", request_bandwidth=9500)
