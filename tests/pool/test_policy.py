@@ -6,7 +6,6 @@ import pytest
 from harness import CHECKOUT, HELD, IDLE, MB, PAUSE, assert_carried, get, put, python
 
 UNIVERSES = ("vanilla", "docker")
-ROUNDS = 3
 NOW = "busybox cut -d' ' -f1 /proc/uptime\n"
 CLASSES = """
 DOCKER_NET_CLASSES = Site, storage
@@ -18,18 +17,19 @@ DOCKER_NET_CLASS_storage = 192.0.2.3
 def both_ways(count, universe="vanilla"):
     """BusyBox's wc reads only about 1 Gb/s on a slow machine, so a job that has the node's own uses that."""
     download = get(count, counter="wc -c") if universe == "vanilla" else get(count)
-    return (NOW + download + NOW + put(count) + NOW) * ROUNDS
+    return NOW + download + NOW + put(count) + NOW
 
 
 def rates(job, count):
-    """In Mb/s, the best download and the best upload of each `both_ways`.
-
-    A stall of the machine can only slow a transfer, so the best one shows the limit, and that none exceeded it.
-    """
+    """In Mb/s, for each transfer that the job has timed."""
     times = [float(line) for line in job.output().split()]
-    firsts = range(0, len(times), 3)
-    seconds = [[times[n + way + 1] - times[n + way] for n in firsts] for way in (0, 1)]
-    return [count * 8 / 10**6 / min(way[n : n + ROUNDS]) for n in range(0, len(firsts), ROUNDS) for way in seconds]
+    return [
+        count * 8 / 10**6 / (end - start) for n in range(0, len(times), 3) for start, end in steps(times[n : n + 3])
+    ]
+
+
+def steps(times):
+    return [(times[0], times[1]), (times[1], times[2])]
 
 
 @pytest.fixture
@@ -64,8 +64,8 @@ def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_n
         print(megabits, rates(job, size))
         assert rates(job, size) == pytest.approx([megabits] * 2, rel=0.1)
         assert (ad["NetworkBandwidth"], ad["DockerNetGaps"]) == (megabits, "")
-        assert_carried(ad["NetworkIn"], ROUNDS * size)
-        assert_carried(ad["NetworkOut"], ROUNDS * size)
+        assert_carried(ad["NetworkIn"], size)
+        assert_carried(ad["NetworkOut"], size)
     greedy.succeeded()
 
 
