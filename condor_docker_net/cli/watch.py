@@ -75,7 +75,6 @@ class Watcher:
         self.pool, self.by, self.only = pool, by, only
         self.notes: list[str] = []
         self.jobs = 0
-        self.silent: list[str] = []  # the nodes that are
         self._rows: dict[object, Row] = {}
         self._shown: dict[object, Row] = {}
 
@@ -88,10 +87,10 @@ class Watcher:
             self.take(view.jobs, view.notes, view.nodes)
 
     def take(self, jobs: list[Ad], notes: list[str], nodes: Sequence[Ad] = ()) -> None:
-        self.notes, self.silent = list(notes), sorted(node["Machine"] for node in nodes if node["Silent"])
-        if self.silent:
-            others = f" and {len(self.silent) - 1} more nodes are" if self.silent[1:] else " is"
-            self.notes.insert(0, f"{self.silent[0]}{others} silent, so the traffic there is not known")
+        self.notes = list(notes)
+        if silent := sorted(node["Machine"] for node in nodes if node["Silent"]):
+            others = f" and {len(silent) - 1} more nodes are" if silent[1:] else " is"
+            self.notes.insert(0, f"{silent[0]}{others} silent, so the traffic there is not known")
         if self.only:
             narrowed = list(filter(None, (_of_class(ad, self.only) for ad in jobs)))
             self.notes += [f"no running job has the traffic class {self.only}"] * bool(jobs and not narrowed)

@@ -78,6 +78,10 @@ def accounted(ap, job, source="node"):
     return ap.wait(f"job {job.id} in the ledger", probe)
 
 
+def top(ap, options=""):
+    return json.loads(ap.sh(f"condor_docker_net top --pool --json {options}", user="bob"))
+
+
 def on_node(ep, job):
     """The same job, for what must be done on its execute point."""
     return Job(ep, job.cluster, job.proc, job.folder, job.user)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 from harness import CONFIG_D, HELD, MB, PAUSE, MiB, assert_carried, get, put, spike, write_direct
-from sites import accounted, on_node, two_hosts
+from sites import accounted, on_node, top, two_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.route]
 
@@ -59,10 +59,6 @@ def test_final_totals_reach_the_ad_the_history_and_both_ledgers(hosts):
             each for each in json.loads(host.sh("condor_docker_net doctor --json")) if each["check"] == "pool"
         )
         assert finding["level"] == "ok", finding
-
-
-def top(ap, options=""):
-    return json.loads(ap.sh(f"condor_docker_net top --pool --json {options}", user="bob"))
 
 
 def test_condor_q_top_and_whois_follow_running_jobs(hosts):

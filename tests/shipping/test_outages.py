@@ -5,7 +5,7 @@ import re
 
 import pytest
 from harness import CONFIG_D, HELD, MB, PAUSE, assert_carried, get
-from sites import accounted, on_node, two_hosts
+from sites import accounted, on_node, top, two_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.route]
 
@@ -37,10 +37,6 @@ def running_hosts(request):
             host.write(f"{CONFIG_D}/60-pace", PACE)
             host.sh("condor_reconfig")
         yield ep, ap
-
-
-def top(ap):
-    return json.loads(ap.sh("condor_docker_net top --pool --json"))
 
 
 def withdrawal(*machines):
