@@ -5,6 +5,7 @@ PYTEST := $(VENV)/bin/pytest
 SOAK_SEED := 1
 SOAK_JOBS := 300
 POOLS := 5
+CONDOR := 25
 SIDE_BY_SIDE = $(PYTEST) --numprocesses $(POOLS)
 # `test` runs these and `test-rest` all others, so that no test can be left out.
 MAIN_PATH := core and not slow
@@ -13,7 +14,7 @@ MAIN_PATH := core and not slow
 apt_install = DEBIAN_FRONTEND=noninteractive flock /run/condor_docker_net-sandbox-apt.lock \
     sh -c 'apt-get update && apt-get install --yes --no-install-recommends $(1)'
 
-.PHONY: help demo test test-unit test-rest test-23 test-all test-faults test-vm test-vm-all soak lint docs clean
+.PHONY: help demo test test-unit test-rest test-23 test-all test-real-time test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: bench benchmark-accounting benchmark-pool
 .PHONY: packages test-packages
 .NOTPARALLEL:
@@ -40,6 +41,9 @@ test-23: $(VENV)/ready  ## the main path on HTCondor 23, and two hosts at defaul
 	$(SIDE_BY_SIDE) --pool=23 -m "core or route"
 
 test-all: test test-rest test-23  ## all that needs no virtual machine
+
+test-real-time: $(VENV)/ready  ## the outages and mixed versions at default intervals, with a cut of an hour; CONDOR=23
+	$(PYTEST) --numprocesses 9 --real-time --pool=$(CONDOR) tests/shipping/test_outages.py tests/shipping/test_mixed_versions.py
 
 test-faults: $(VENV)/ready  ## only the crashes and outages, with a short fault run
 	$(SIDE_BY_SIDE) -m faults

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--pool", choices=("25", "23", "vm"), default="25", help="the sandbox that pool tests run on")
     parser.addoption("--soak-jobs", type=int, default=24, help="jobs in the fault run")
     parser.addoption("--soak-seed", type=int, default=1, help="seed of the fault run")
+    parser.addoption("--real-time", action="store_true", help="default intervals in outages, and a cut of an hour")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -46,7 +47,7 @@ def pytest_itemcollected(item):
         item.add_marker("unit")
     # One worker takes all of a file's tests that share a costly fixture, or that tell one story, in their order.
     shared = any(definitions[-1].scope == "module" for definitions in item._fixtureinfo.name2fixturedefs.values())
-    if shared or item.path.is_relative_to(TESTS / "shipping"):
+    if (shared or item.path.is_relative_to(TESTS / "shipping")) and not item.config.getoption("--real-time"):
         item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 

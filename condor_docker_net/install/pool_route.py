@@ -35,7 +35,7 @@ def _access_points() -> Iterator[str]:
     if missing := {ad["Name"] for ad in collector.query(collector.SCHEDULER, _SETTLED, ["Name"])} - heard.keys():
         yield f"the collector has no ad of ours from the access point {_some(missing)}; it {_SILENCE}; {_COST}"
     if idle := {name for name, ad in heard.items() if ad.get("Edits") is not True}:
-        causes = "DOCKER_NET_EDIT_RATE is 0 there, or root is not in its QUEUE_SUPER_USERS"
+        causes = "DOCKER_NET_EDIT_RATE is 0 there, or its schedd's ALLOW_WRITE or QUEUE_SUPER_USERS lacks root"
         yield f"the access point {_some(idle)} edits no job ads: {causes}; {_COST}"
 
 

@@ -125,14 +125,15 @@ class Pool:
 
     def wait(self, what, probe, seconds=None):
         """The first true result of `probe`."""
-        deadline = time.monotonic() + (seconds or self.patience)
+        deadline = (start := time.monotonic()) + (seconds or self.patience)
         while True:
             began = time.monotonic()
             if result := probe():
                 return result
             assert began < deadline, f"gave up waiting for {what}"
             # Probes slow down on a busy machine, and must then leave its cores to the pools.
-            time.sleep(2 if self.is_vm else min(0.1 + 4 * (time.monotonic() - began), 1.5))
+            pause = 2 if self.is_vm else min(0.1 + 4 * (time.monotonic() - began), 1.5)
+            time.sleep(max(pause, (began - start) / 100))
 
     @contextlib.contextmanager
     def background(self, command, **where):

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
 from harness import CHECKOUT
 
 VENV = "/opt/venv"  # which both hosts see
 SHIPPED = "/opt/shipped"
+FIRST_RELEASE = "a48a97c"
 
 
 def pip(*words, **options):
@@ -34,6 +36,13 @@ def copy_source(folder):
         shutil.copy(CHECKOUT / name, folder / name)
 
 
+def copy_first_release(folder):
+    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", FIRST_RELEASE], capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs the repository's history")
+    subprocess.run(["tar", "-xC", folder], input=archive.stdout, check=True)
+
+
 def make_repository(folder, tag):
     """Of the files in `folder`, with a git beside it, since the pool has none."""
     for words in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", tag], ["tag", tag]):
@@ -43,6 +52,6 @@ def make_repository(folder, tag):
     (programs / "git-upload-pack").symlink_to("git")
 
 
-def pip_install(host, what):
+def pip_install(host, what, venv=VENV):
     offline = f"PATH={SHIPPED}/bin:$PATH PIP_NO_INDEX=1 PIP_FIND_LINKS={SHIPPED}/wheels"
-    host.sh(f"{offline} {VENV}/bin/pip install -q --no-compile --no-cache-dir {what}")
+    host.sh(f"{offline} {venv}/bin/pip install -q --no-compile --no-cache-dir {what}")

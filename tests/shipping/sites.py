@@ -8,9 +8,11 @@ import tarfile
 from unittest import mock
 
 import headers
-from harness import CHECKOUT, GUEST, POOL_NAME, Job, Pool, sandbox
+from harness import CHECKOUT, CONFIG_D, GUEST, POOL_NAME, Job, Pool, sandbox
 
 _LEDGERS = "/var/lib/condor_docker_net"
+# Slow enough that totals go through the collector, and quick enough that we see the shadow write.
+_PACE = "STARTER_UPDATE_INTERVAL = 12\nSHADOW_QUEUE_UPDATE_INTERVAL = 20\nDOCKER_NET_UPDATE_INTERVAL = 3\n"
 # All that could be ours, one thing a line. HTCondor's and Docker's own files come and go.
 _SURVEY = r"""
 find /etc /run /dev /usr/libexec /usr/lib/systemd /usr/bin /var/lib /var/log /var/spool /sys/fs/cgroup \
@@ -62,10 +64,25 @@ class Host(Pool):
         return done.returncode, [(f["level"], f["text"]) for f in json.loads(done.stdout) if f["check"] == "probe"]
 
 
-def two_hosts(request):
+def two_hosts(request, *options):
     """With tokens, no shared folder and HTCondor's own update intervals, in the version that --pool names."""
     version = request.config.getoption("--pool").replace("vm", "25")
-    return own_pool("--two-hosts", "--default-intervals", "--condor", version)
+    return own_pool("--two-hosts", "--default-intervals", "--condor", version, *options)
+
+
+def set_pace(request, *hosts):
+    """Shorten the update intervals, or with --real-time wait long enough for two of the shadow's updates."""
+    for host in hosts:
+        if request.config.getoption("--real-time"):
+            host.patience = 2400
+        else:
+            host.write(f"{CONFIG_D}/60-pace", _PACE)
+            host.sh("condor_reconfig")
+
+
+def pool_warnings(host):
+    findings = json.loads(host.attempt("condor_docker_net doctor --json").stdout)
+    return " ".join(each["text"] for each in findings if each["check"] == "pool" and each["level"] != "ok")
 
 
 def accounted(ap, job, source="node"):

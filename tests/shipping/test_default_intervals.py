@@ -1,5 +1,6 @@
 """The main path at a real site's pace. Every other pool updates its ads every few seconds."""
 
+import csv
 import json
 import re
 
@@ -85,6 +86,10 @@ def test_condor_q_top_and_whois_follow_running_jobs(hosts):
     assert [(row["Owner"], row["NetworkBandwidth"]) for row in rows] == [("bob", None), ("alice", 400)]
     sums = {row["AcctGroup"]: row for row in top(ap, "--by group") if row["Jobs"]}
     assert (sums["physics"]["NetworkIn"], sums[None]["Jobs"]) == (rows[1]["NetworkIn"], 1)
+    for key, name, counts in (("owner", "Owner", {"alice": 1, "bob": 1}), ("host", "Machine", {"pool": 2})):
+        sums = [row for row in top(ap, f"--by {key}") if row["Jobs"]]
+        assert {row[name]: row["Jobs"] for row in sums} == counts
+        assert sum(row["NetworkIn"] for row in sums) >= rows[0]["NetworkIn"] + rows[1]["NetworkIn"]
     site, outside = ({row["DockerNetJob"]: row for row in top(ap, f"--class {name}")} for name in ("SITE", "outside"))
     assert_carried(site[steps.id]["NetworkIn"], 50 * MB)
     assert site[busy.id]["NetworkInRate"] > MB / 10 > outside[busy.id]["NetworkIn"]
@@ -110,6 +115,13 @@ def test_condor_q_top_and_whois_follow_running_jobs(hosts):
     for place in ("192.0.2.2", "192.0.2.0/24:5001", "site"):
         assert summary(place).keys() >= {steps.cluster, busy.cluster}
     assert summary("far:9") == summary("outside") == summary("10.0.0.0/8") == {}
+
+    def named_between(first, last):
+        clock = (ap.sh(f"date -d '{hours} hours ago' +%H:%M").strip() for hours in (first, last))
+        done = ap.attempt(f"condor_docker_net whois --pool --at {'-'.join(clock)} --to far --summary --json")
+        return {row["ClusterId"] for row in json.loads(done.stdout)}
+
+    assert named_between(1, 0) >= {steps.cluster, busy.cluster} and named_between(2, 1) == set()
     assert "no host of that name" in ap.attempt(f"condor_docker_net whois --pool -b @{began} --to nowhere").stderr
     refused = ap.attempt(f"condor_docker_net whois --pool -b @{began} --to far", user="bob")
     assert (refused.returncode, refused.stdout) == (1, "") and "ALLOW_ADMINISTRATOR" in refused.stderr
@@ -142,6 +154,15 @@ def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
     assert [row["Class"] for row in by_class] == ["outside", "site", None]
     assert by_class[0]["NetworkIn"] + by_class[1]["NetworkIn"] == by_class[2]["NetworkIn"]
     assert by_class[1]["NetworkIn"] >= 15 * MB
+    every_key = "condor_qacct -o alice --by owner,group,host,class,day,month"
+    *lines, total = csv.DictReader(ap.sh(f"{every_key} --csv", user="bob").splitlines())
+    assert {(line["Owner"], line["Machine"], line["Class"]) for line in lines} == {
+        ("alice", "pool", name) for name in ("site", "outside")
+    }
+    assert all(line["Day"].startswith(line["Month"] + "-") for line in lines)
+    runs = json.loads(ap.sh("condor_qacct -o alice -j --json", user="bob"))
+    assert sum(int(line["NetworkIn"]) for line in lines) == int(total["NetworkIn"]) == sum(r["NetworkIn"] for r in runs)
+    assert len(re.findall(r"^(alice|total) ", ap.sh(every_key, user="bob"), re.M | re.I)) == len(lines) + 1
 
 
 def test_the_collector_hears_at_once_that_a_node_closes_and_opens(hosts):

@@ -3,18 +3,25 @@
 import contextlib
 import json
 import shlex
-import subprocess
 
 import pytest
 from harness import CHECKOUT, GUEST, LIBEXEC, MB, PAUSE, RUNNING, assert_carried, get
-from shipped import SHIPPED, VENV, copy_source, download_dependencies, make_repository, pip, pip_install
+from shipped import (
+    SHIPPED,
+    VENV,
+    copy_first_release,
+    copy_source,
+    download_dependencies,
+    make_repository,
+    pip,
+    pip_install,
+)
 from sites import stock_pool
 from ways import wait_for_way
 
 pytestmark = pytest.mark.slow
 
 JOURNAL = "/run/condor_docker_net/journal"
-FIRST_RELEASE = "a48a97c"
 WHEEL = f"{SHIPPED}/wheels/condor_docker_net-*.whl"
 URL = f"git+file://{SHIPPED}/repository@now"
 
@@ -41,10 +48,7 @@ def install(node, what):
 
 
 def test_an_upgrade_from_the_first_release_under_running_jobs_loses_nothing(node, tmp_path):
-    archive = subprocess.run(["git", "-C", CHECKOUT, "archive", FIRST_RELEASE], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the repository's history")
-    subprocess.run(["tar", "-xC", tmp_path], input=archive.stdout, check=True)
+    copy_first_release(tmp_path)
     node.copy(tmp_path, "/opt/first")
     install(node, "/opt/first")
     earlier = node.submit(get(MB))

@@ -2,21 +2,23 @@
 
 import json
 import re
+import time
 
 import pytest
 from harness import CONFIG_D, HELD, MB, PAUSE, assert_carried, get
-from sites import accounted, on_node, top, two_hosts
+from sites import accounted, on_node, pool_warnings, set_pace, top, two_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.route]
 
 PYTHON = "/opt/condor_docker_net/bin/python"
 AP_LEDGER = "/var/lib/condor_qacct/ledger.sqlite"
-# Slow enough that totals go through the collector, and quick enough that we see the shadow write.
-PACE = "STARTER_UPDATE_INTERVAL = 12\nSHADOW_QUEUE_UPDATE_INTERVAL = 20\nDOCKER_NET_UPDATE_INTERVAL = 3\n"
 # By user and not by host: HTCondor 23.9.6 lets the node in on an entry for the other host's address.
 ONLY_STARTDS = """COLLECTOR.ALLOW_DAEMON = bob@*
 COLLECTOR.ALLOW_ADVERTISE_STARTD = condor@*
 COLLECTOR.ALLOW_ADVERTISE_MASTER = condor@*"""
+ONLY_USERS = """SCHEDD.ALLOW_WRITE = alice@* bob@*
+SCHEDD.ALLOW_DAEMON = nobody@nowhere
+SCHEDD.ALLOW_ADMINISTRATOR = nobody@nowhere"""
 FORGE = """
 import sys
 from condor_docker_net.accounting import reports
@@ -33,9 +35,7 @@ collector.advertise(pool_ads.of_node("garbled", [], {}, {}) | {"Jobs": "AAAA"})
 @pytest.fixture(scope="module")
 def running_hosts(request):
     with two_hosts(request) as (ep, ap):
-        for host in (ap, ep):
-            host.write(f"{CONFIG_D}/60-pace", PACE)
-            host.sh("condor_reconfig")
+        set_pace(request, ap, ep)
         yield ep, ap
 
 
@@ -45,14 +45,10 @@ def withdrawal(*machines):
     return "\n".join(["from condor_docker_net.schedulers.htcondor.collector import withdraw", *lines]).encode()
 
 
-def pool_warnings(host):
-    findings = json.loads(host.attempt("condor_docker_net doctor --json").stdout)
-    return " ".join(each["text"] for each in findings if each["check"] == "pool" and each["level"] != "ok")
-
-
 def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts, request):
     ep, ap = hosts
-    job = ap.submit(f"for i in $(seq 200); do {get(MB // 10)} sleep 0.5; done\n" + PAUSE)
+    rest = 10 if request.config.getoption("--real-time") else 0.5
+    job = ap.submit(f"for i in $(seq 200); do {get(MB // 10)} sleep {rest}; done\n" + PAUSE)
     job.received(MB // 10)
     (row,) = top(ap)
     request.addfinalizer(lambda: ep.sh(f"{PYTHON} -", stdin=withdrawal("liar", "garbled")))
@@ -78,18 +74,27 @@ def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts, request
     assert ap.sh("condor_status -subsystem DockerNetNode -af Name").split() == ["pool"]
 
 
-def test_a_record_arrives_once_after_a_cut_restarts_and_a_restored_ledger(hosts):
+def test_a_record_arrives_once_after_a_cut_restarts_and_a_restored_ledger(hosts, request):
     ep, ap = hosts
     backup = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).backup(sqlite3.connect(sys.argv[2]))"
     ap.sh(f"python3 -c '{backup}' {AP_LEDGER} /tmp/backup", user="condor")
     job = ap.submit(get(2 * MB) + PAUSE + get(3 * MB))
     job.received(2 * MB)
+
+    def assert_shown_as_silent():
+        table = ap.sh("condor_docker_net top --pool")
+        assert re.search(rf"{job.id} +alice +pool +silent", table) and "no jobs are running" not in table
+
     rule = "INPUT -s 192.0.2.1 -p tcp ! --dport 5001 -j REJECT --reject-with tcp-reset"
     with ap.changed(f"iptables -I {rule}", f"iptables -D {rule}"):
-        table = ap.wait("silence", lambda: "pool is silent" in (text := ap.sh("condor_docker_net top --pool")) and text)
-        assert re.search(rf"{job.id} +alice +pool +silent", table) and "no jobs are running" not in table
+        hour_later = time.monotonic() + 3600
+        ap.wait("silence", lambda: "pool is silent" in ap.sh("condor_docker_net top --pool"))
+        assert_shown_as_silent()
         on_node(ep, job).resume()
         (record,) = on_node(ep, job).records()
+        if request.config.getoption("--real-time"):  # past the job's lease, the claim's, and the slot ads' lifetime
+            time.sleep(hour_later - time.monotonic())
+            assert_shown_as_silent()
         ep.kill_daemon()
         ap.sh("condor_restart -collector; pkill -9 -u condor -f 'bin/condor_docker_net [i]ngest'")
         ap.sh(f"condor_hold {job.id}")
@@ -112,8 +117,9 @@ def test_a_record_arrives_once_after_a_cut_restarts_and_a_restored_ledger(hosts)
     [
         (ONLY_STARTDS, "ALLOW_DAEMON"),
         ("DOCKER_NET_EDIT_RATE = 0", "DOCKER_NET_EDIT_RATE"),
+        (ONLY_USERS, "ALLOW_WRITE"),
     ],
-    ids=["collector", "access point"],
+    ids=["collector", "access point", "schedd"],
 )
 def test_where_the_route_is_closed_totals_take_htcondors_and_doctor_says_why(hosts, setting, named):
     ep, ap = hosts
