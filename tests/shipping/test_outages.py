@@ -127,9 +127,9 @@ def test_where_the_route_is_closed_totals_take_htcondors_and_doctor_says_why(hos
         f"printf '%s\\n' '{setting}' >{CONFIG_D}/61-closed; condor_reconfig",
         f"rm {CONFIG_D}/61-closed; condor_reconfig",
     ):
+        job = ap.submit(get(2 * MB) + PAUSE)  # a schedd's refusal shows only once there is a job to edit
         ep.wait("doctor", lambda: named in pool_warnings(ep))
         ep.kill_daemon()  # or it would be patient for five minutes
-        job = ap.submit(get(2 * MB) + PAUSE)
         assert job.received(2 * MB)["CumulativeNetworkIn"] >= 2 * MB  # which only the shadow writes
         if setting == ONLY_STARTDS:  # as if the collector had never let the node's ad in
             ap.sh(f"{PYTHON} -", stdin=withdrawal("pool"), user="bob")
