@@ -15,6 +15,7 @@ ACCESS_POINT_MARK = "DockerNetAccessPoint"
 HOLD_REASON = "DockerNetHoldReason"
 RUN_START = "DockerNetRunStart"
 FAILED_STARTS = "DockerNetFailedStarts"
+REFUSED_CONNECTIONS = "NetworkRefusedConnections"
 HOST_PORT_SUFFIX = "_HostPort"
 _MAX_TEXT = 800  # chirp refuses a value beyond 993 bytes
 _ADSTASH_TYPES = {"string": "keyword", "boolean": "boolean", "Mb/s": "double", "seconds": "double"}
@@ -84,6 +85,7 @@ DETAILS = (
     Attribute(CLASS_PREFIXES[1] + "*", "bytes", "the same for `NetworkOut`"),
     Attribute("NetworkBandwidth", "Mb/s", "the job's rate limit, in each direction"),
     Attribute("NetworkDeniedPackets", "packets", "refused by the egress rules"),
+    Attribute(REFUSED_CONNECTIONS, "number", "attempts beyond `DOCKER_NET_MAX_CONNECTIONS`; only if there were any"),
     Attribute("NetworkQuotaBytes", "bytes", "the run's quota"),
     Attribute("NetworkQuotaExceeded", "boolean", "whether the quota has cut the job off"),
     Attribute("NetworkVLAN", "number", "a bridged job's VLAN"),

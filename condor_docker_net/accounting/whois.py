@@ -37,7 +37,8 @@ def ask(ledger: Path, question: Question) -> Answer:
     holders = [
         record
         for record in during
-        if address and record.address == address and record.mode != "host" and record.run_id not in connected
+        if address and record.address == address and record.run_id not in connected
+        if record.mode not in ("host", "node")  # whose address is the node's
         if question.port is None or record.mode != "nat"
     ]
     suspects = [record for record in during if record.mode in UNLOGGED_MODES and record not in holders]

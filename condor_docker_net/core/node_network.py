@@ -8,7 +8,7 @@ from ipaddress import IPv4Network, IPv6Network
 from ..docker import engine
 from ..errors import Error
 from ..logs import log
-from ..network import bridges, firewall, forwarding, iptables, probe, uplink
+from ..network import bridges, connection_limits, firewall, forwarding, hostnames, iptables, nftables, probe, uplink
 from ..settings import policy
 from ..settings.config import Config
 from ..settings.knobs import Settings
@@ -27,7 +27,10 @@ class NodeNetwork:
         self.published: dict[str, list[tuple[int, str, int]]] = {}  # by run id, as in firewall.Plan
         self.bridges: set[str] = set()  # those that jobs have used
         self.last_address: dict[str | None, str] = {}  # the latest that was given out, by bridge; None for NAT
-        self._node = node
+        self.named: tuple[str, ...] = ()  # the addresses to which the node's name resolves
+        self.wears_ipv6 = False  # a job in node mode has had an IPv6 address, which needs no default route
+        self.has_stale_connections = True  # of runs that have been released
+        self._node, self._limits = node, nftables.KeptTable(connection_limits.TABLE)
         self._firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one
         self._docker_lock = asyncio.Lock()  # or two first jobs would each make our Docker network
         self._forbidden: set[str] = set()  # the kinds of namespace that were, at the last probe
@@ -36,6 +39,15 @@ class NodeNetwork:
     @property
     def gives_ipv6(self) -> bool:
         return self.uplink.gives_ipv6(self._node.settings.ipv6)
+
+    @property
+    def subnet6(self) -> IPv6Network:
+        return self.uplink.subnet6(self._node.settings.subnet6)
+
+    @property
+    def subnets(self) -> list[IPv4Network | IPv6Network]:
+        """Where the jobs' addresses come from, for each IP version that is in use."""
+        return [self._node.settings.subnet, *[self.subnet6] * (self.gives_ipv6 or self.wears_ipv6)]
 
     @property
     def abilities(self) -> policy.Abilities:
@@ -48,6 +60,7 @@ class NodeNetwork:
         self.uplink = await asyncio.to_thread(uplink.survey)
         self._node.problems.set("subnet", "; ".join(self.uplink.clashes(settings.subnet, settings.subnet6)))
         await self.ensure_firewall()
+        self.named = await asyncio.to_thread(hostnames.own_addresses, self._node.config.site.get("FULL_HOSTNAME", ""))
 
     async def probe(self, unless_within: float = 0) -> None:
         """Try the ways in, unless that was done so many seconds ago and no sysctl has changed what is forbidden."""
@@ -74,23 +87,32 @@ class NodeNetwork:
         """Put NAT, forwarding and the published ports in place. A failure closes the node."""
         node = self._node
         async with self._firewall_lock:
-            subnets: list[IPv4Network | IPv6Network] = [node.settings.subnet]
-            subnets += [node.settings.subnet6] * self.gives_ipv6
+            subnets, limit = self.subnets, node.settings.max_connections
             published = tuple(entry for entries in self.published.values() for entry in entries)
             # A subnet that overlaps the site's is never used, and must not be walled off.
             ours = () if "subnet" in node.problems else tuple(map(str, subnets))
 
             def apply() -> None:
-                closed = [(f"ipv{net.version}", tuple(forwarding.ensure(f"ipv{net.version}"))) for net in subnets]
-                bridged = bridges.among(name for _, names in closed for name in names)
-                if self.firewall.ensure(firewall.Plan(ours, tuple(closed), published, bridged)):
+                families = ((f"ipv{net.version}", forwarding.ensure(f"ipv{net.version}")) for net in subnets)
+                routing = tuple((family, names) for family, names in families if names is not None)
+                if self.firewall.ensure(firewall.Plan(ours, routing, published, bridges.all_names() * bool(routing))):
                     log.info("firewall rules applied")
                 for subnet in subnets:
                     iptables.ensure("iptables" if subnet.version == 4 else "ip6tables", bool(self.bridges))
+
+            def apply_limits() -> None:
+                most = connection_limits.default_limit() if limit is None else limit
+                self._limits.ensure(connection_limits.render(most))
 
             try:
                 await asyncio.to_thread(apply)
             except (Error, OSError) as error:
                 node.problems.set("firewall", f"cannot set up NAT for jobs: {error}")
+                return
+            node.problems.set("firewall", None)
+            try:
+                await asyncio.to_thread(apply_limits)
+            except (Error, OSError) as error:
+                node.warnings.set("limits", f"jobs' connections have no limit, and the node's timeouts: {error}")
             else:
-                node.problems.set("firewall", None)
+                node.warnings.set("limits", None)

@@ -41,7 +41,7 @@ class RunSpec:
 
     @property
     def has_link(self) -> bool:
-        return self.mode in ("nat", "bridge")
+        return self.mode in ("nat", "node", "bridge")
 
     @property
     def has_namespace(self) -> bool:

@@ -10,10 +10,10 @@ from .. import attributes, paths
 from ..accounting import exports
 from ..accounting.ledger import Ledger
 from ..core import Core, NodeNetwork, Work, health, wait_up_to
-from ..core.parts import DeviceHealth, DutyBook, Link, Tracer, TrafficPolicy, devices, hooks
+from ..core.parts import DeviceHealth, DutyBook, Link, Steering, Tracer, TrafficPolicy, devices, hooks
 from ..errors import Error
 from ..logs import log
-from ..network import filter_counters, firewall, netlink, uplink
+from ..network import firewall, netlink, nftables, uplink
 from ..schedulers.htcondor.advertiser import Advertiser
 from . import docker_clients, metrics
 
@@ -45,6 +45,7 @@ def start(core: Core) -> None:
     keep("exporting the ledger", partial(_export, core), 0)
     keep("advertising the node", Advertiser(core).keep_current)
     keep("logging connections", node.shared(Tracer).trace, _TICK)
+    keep("steering jobs' ports", node.shared(Steering).keep_current, 0)
     keep("following Docker's events", partial(docker_clients.watch_uncounted_use, core), _TICK)
     keep("writing the metrics", partial(metrics.keep_current, core))
 
@@ -67,7 +68,7 @@ async def _react(source: tuple[int, int], action: Work, matters: Callable[[bytes
 async def _mend_rules(core: Core) -> None:
     """Put back the node's rules, and have each run whose table was flushed put that back."""
     await core.node.shared(NodeNetwork).ensure_firewall()
-    present = await asyncio.to_thread(filter_counters.tables)
+    present = await asyncio.to_thread(nftables.tables)
     for policy in core.parts(TrafficPolicy):
         if policy.record.table and policy.record.table not in present and not policy.run.mailbox.is_busy:
             policy.run.post("restoring a job's policy", policy.run.part(Link).restore_policy)

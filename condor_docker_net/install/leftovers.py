@@ -39,7 +39,7 @@ def remove_rules(this: Host) -> Iterator[str]:
     if shutil.which("nft", path=PATH):
         entries = json.loads(run_program("nft", "--json", "list", "tables"))["nftables"]
         for table in (entry["table"] for entry in entries if "table" in entry):
-            if table["name"] == firewall.TABLE or table["name"].startswith(_PREFIXES):
+            if table["name"].startswith((firewall.TABLE, *_PREFIXES)):
                 run_program("nft", "delete", "table", table["family"], table["name"])
                 yield f"deleted the nftables table {table['name']}"
 

@@ -34,7 +34,7 @@ def run(config: Config, target: tuple[str, int] | None) -> Results:
         return
     settings, node = knobs.read(config.site)[0], uplink.survey()
     address = str(settings.subnet[-1])  # which no job is ever given
-    address6 = addresses.ipv6_twin(address, settings.subnet6) if node.gives_ipv6(settings.ipv6) else None
+    address6 = addresses.ipv6_twin(address, node.subnet6(settings.subnet6)) if node.gives_ipv6(settings.ipv6) else None
     link = links.Link(LINK, address, address6, settings.mtu or node.mtu)
     try:
         with _connected(link) as inside:

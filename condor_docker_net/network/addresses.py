@@ -1,10 +1,11 @@
 """Chooses jobs' IP and MAC addresses."""
 
-from collections.abc import Container
-from ipaddress import IPv4Address, IPv4Network, IPv6Network
+from collections.abc import Container, Mapping
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 
 from ..errors import Error
 from ..values import AddressPool
+from .links import StandIn
 
 
 def capacity(subnet: IPv4Network) -> int:
@@ -39,3 +40,24 @@ def mac(run_id: str, address: str) -> str:
 
 def ipv6_twin(address: str, subnet6: IPv6Network) -> str:
     return str(subnet6[int(IPv4Address(address))])
+
+
+def ipv4_twin(address: str) -> str:
+    """Return the IPv4 address of which an IPv6 address is the twin, or else the address itself."""
+    return str(IPv4Address(IPv6Address(address).packed[-4:])) if ":" in address else address
+
+
+def stand_ins(
+    wearers: Mapping[str, str], first: str, taken: set[str], subnet: IPv4Network, subnet6: IPv6Network
+) -> tuple[StandIn, ...]:
+    """Return a stand-in for each address in `wearers`, which has their MAC addresses. `first` is the job's already.
+
+    An IPv6 stand-in is the twin of an IPv4 address that the job holds, as under NAT.
+    """
+    by_version = [[address for address in wearers if (":" in address) == is_ipv6] for is_ipv6 in (False, True)]
+    held = [first]
+    while len(held) < max(map(len, by_version)):
+        held.append(next_free(subnet, taken.union(held), held[-1]))
+    pairs = [*zip(by_version[0], held, strict=False)]
+    pairs += zip(by_version[1], (ipv6_twin(address, subnet6) for address in held), strict=False)
+    return tuple(StandIn(address, private, wearers[address]) for address, private in pairs)

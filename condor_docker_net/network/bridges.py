@@ -1,7 +1,6 @@
 """Makes a job's link a port of the site's Linux or Open vSwitch bridge."""
 
 import socket
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from ..kernel.system import run_program
 from .links import Link, netlink_to
 
 BRIDGE_VLAN_INFO_PVID, BRIDGE_VLAN_INFO_UNTAGGED = 0x2, 0x4
+_NET = Path("/sys/class/net")
 _OVS = ("ovs-vsctl", "--timeout=20")
 
 
@@ -20,9 +20,15 @@ class Bridge:
     default_vlan: int
 
 
-def among(interfaces: Iterable[str]) -> tuple[str, ...]:
-    """Return those of the interfaces that are Linux bridges."""
-    return tuple(sorted({name for name in interfaces if Path("/sys/class/net", name, "bridge").exists()}))
+def all_names() -> tuple[str, ...]:
+    """Return the names of the node's Linux bridges."""
+    return tuple(sorted(path.parent.name for path in _NET.glob("*/bridge")))
+
+
+def is_private(name: str) -> bool:
+    """Return whether a Linux bridge reaches no network card, not even through a bond or a VLAN."""
+    ports = (_NET / port.name for port in (_NET / name).glob("brif/*"))
+    return not any((port / "device").exists() or any(port.glob("lower_*")) for port in ports)
 
 
 def inspect(name: str, vlan: int | None) -> Bridge:

@@ -1,6 +1,6 @@
 """Reads the kernel's connection tracking, which alone knows which job a port translated by NAT belongs to."""
 
-import contextlib
+import errno
 import socket
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..kernel.system import read_small, try_write
 from ..paths import CONNTRACK_UNCOUNTED
 from . import netlink
-from .netlink import NETLINK_NETFILTER, attributes
+from .netlink import NETLINK_NETFILTER, NLA_F_NESTED, attribute, attributes
 
 NF_NETLINK_CONNTRACK_NEW, NF_NETLINK_CONNTRACK_DESTROY = 0x1, 0x4
 CT_NEW, CT_GET, CT_DELETE = 0x100, 0x101, 0x102  # NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_*
@@ -17,11 +17,9 @@ CTA_COUNTERS_ORIG, CTA_COUNTERS_REPLY, CTA_COUNTERS_BYTES = 9, 10, 2
 CTA_TUPLE_IP, CTA_TUPLE_PROTO = 1, 2
 CTA_IP_V4_SRC, CTA_IP_V4_DST, CTA_IP_V6_SRC, CTA_IP_V6_DST = 1, 2, 3, 4
 CTA_PROTO_NUM, CTA_PROTO_SRC_PORT, CTA_PROTO_DST_PORT = 1, 2, 3
-SO_RCVBUFFORCE = 33
 
 _ACCOUNTING = "/proc/sys/net/netfilter/nf_conntrack_acct"
 _NFGENMSG_BYTES = 4
-_BUFFER_BYTES = 16 << 20
 
 
 class End(NamedTuple):
@@ -59,15 +57,24 @@ def restore() -> None:
 def notices() -> socket.socket:
     """Return a socket that reports each new and each forgotten connection."""
     listener = netlink.subscribe(NETLINK_NETFILTER, NF_NETLINK_CONNTRACK_NEW | NF_NETLINK_CONNTRACK_DESTROY)
-    for option in (socket.SO_RCVBUF, SO_RCVBUFFORCE):  # the second is not allowed in a container
-        with contextlib.suppress(PermissionError):
-            listener.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+    netlink.enlarge(listener)
     return listener
 
 
 def current() -> Iterator[Flow]:
     """List the tracked connections, as `conntrack -L` does."""
     return flows(netlink.dump(NETLINK_NETFILTER, CT_GET, bytes(_NFGENMSG_BYTES)))
+
+
+def forget(protocol: int, caller: End, called: End) -> None:
+    """Delete a TCP or UDP connection from the kernel's table, if it is there."""
+    family, first = (socket.AF_INET, CTA_IP_V4_SRC) if len(caller.address) == 4 else (socket.AF_INET6, CTA_IP_V6_SRC)
+    ip = attribute(first, caller.address) + attribute(first + 1, called.address)
+    ports = attribute(CTA_PROTO_NUM, bytes([protocol])) + attribute(CTA_PROTO_SRC_PORT, caller.port.to_bytes(2))
+    ports += attribute(CTA_PROTO_DST_PORT, called.port.to_bytes(2))
+    ends = attribute(CTA_TUPLE_IP | NLA_F_NESTED, ip) + attribute(CTA_TUPLE_PROTO | NLA_F_NESTED, ports)
+    body = bytes([family, 0, 0, 0]) + attribute(CTA_TUPLE_ORIG | NLA_F_NESTED, ends)
+    netlink.change(NETLINK_NETFILTER, [(CT_DELETE, 0, body)], tolerated=errno.ENOENT)
 
 
 def flows(messages: Iterator[tuple[int, bytes]]) -> Iterator[Flow]:

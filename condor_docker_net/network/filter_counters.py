@@ -4,11 +4,9 @@ import struct
 from collections.abc import Mapping
 
 from ..values import OUTSIDE, Policy
-from . import filters, netlink
+from . import filters, netlink, nftables
 
-NFNL_SUBSYS_NFTABLES = 10
-NFT_MSG_GETTABLE, NFT_MSG_GETOBJ = 1, 19
-NFTA_TABLE_NAME = 1
+NFT_MSG_GETOBJ = 19
 NFPROTO_NETDEV = 5
 NFTA_OBJ_TABLE, NFTA_OBJ_NAME, NFTA_OBJ_DATA = 1, 2, 4
 NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS = 1, 2
@@ -26,24 +24,13 @@ def read(table: str, policy: Policy) -> dict[str, int]:
     return counts
 
 
-def tables() -> set[str]:
-    """Return the names of all nftables tables of the netdev family."""
-    kind = NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETTABLE
-    answers = netlink.dump(netlink.NETLINK_NETFILTER, kind, _NFGENMSG.pack(NFPROTO_NETDEV))
-    return {_text(netlink.attributes(body[_NFGENMSG.size :])[NFTA_TABLE_NAME]) for _, body in answers}
-
-
-def _text(value: bytes) -> str:
-    return value.rstrip(b"\0").decode(errors="replace")
-
-
 def named(family: int, table: str) -> dict[str, tuple[int, int]]:
     """Map NAME to the bytes and packets of each counter in the table that is called n_NAME."""
     counters = {}
     question = _NFGENMSG.pack(family) + netlink.attribute(NFTA_OBJ_TABLE, table)
-    for _, body in netlink.dump(netlink.NETLINK_NETFILTER, NFNL_SUBSYS_NFTABLES << 8 | NFT_MSG_GETOBJ, question):
+    for _, body in netlink.dump(netlink.NETLINK_NETFILTER, nftables.SUBSYSTEM | NFT_MSG_GETOBJ, question):
         fields = netlink.attributes(body[_NFGENMSG.size :])
-        name = _text(fields[NFTA_OBJ_NAME])
+        name = netlink.text(fields[NFTA_OBJ_NAME])
         data = netlink.attributes(fields[NFTA_OBJ_DATA])
         if name.startswith("n_"):
             size, packets = (int.from_bytes(data.get(key, b"")) for key in (NFTA_COUNTER_BYTES, NFTA_COUNTER_PACKETS))

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from ipaddress import collapse_addresses, ip_network
 from itertools import pairwise
 
-from ..kernel.system import run_program
 from ..values import Policy, Rule
-from .firewall import REFUSED_MARK, chain
+from . import nftables
+from .firewall import REFUSED_MARK
 from .links import Link
+from .nftables import FAMILIES, chain
 
-_FAMILIES = {4: "ip", 6: "ip6"}
 _DHCP = "meta length < 1500 limit rate 10/second"  # limits what passes as DHCP, so it cannot bypass the policy
 
 # The counters' names. "Aside" bytes crossed the link but are not the job's traffic; "over" ones exceeded the quota.
@@ -39,12 +39,12 @@ def lacks_header(counter: str, policy: Policy) -> bool:
 
 def apply(link: Link, policy: Policy, used: int) -> None:
     """Create or update the table atomically. Counters and quota carry on, so `used` matters only for a new table."""
-    run_program("nft", "-f", "-", stdin=render(link, policy, used))
+    nftables.run(render(link, policy, used))
 
 
 def delete(name: str) -> None:
     """Delete a job's table, if it exists."""
-    run_program("nft", "-f", "-", stdin=f"table netdev {name}\ndelete table netdev {name}\n")
+    nftables.run(nftables.deleted("netdev", name))
 
 
 def render(link: Link, policy: Policy, used: int) -> str:
@@ -64,8 +64,7 @@ def render(link: Link, policy: Policy, used: int) -> str:
         chain("to_job", to_job, f'egress device "{link.name}"'),
         *([chain("sent", sent, f'egress device "{link.ifb}"')] if policy.quota else []),
     ]
-    table = f"table netdev {link.name}"
-    return "\n".join([table, f"flush {table}", f"{table} {{", *parts, "}\n"])
+    return nftables.rewritten("netdev", link.name, parts)
 
 
 def _count(name: str) -> str:
@@ -116,7 +115,7 @@ def _egress(rules: tuple[Rule, ...]) -> Iterator[str]:
         conditions = [f"meta l4proto {_set(rule.protocols)}"] if rule.protocols else []
         conditions += [f"th dport {_set(f'{low}-{high}' for low, high in _merged(rule.ports))}"] if rule.ports else []
         networks = [ip_network(text) for text in rule.networks]
-        for version, family in _FAMILIES.items():
+        for version, family in FAMILIES.items():
             if places := list(collapse_addresses(net for net in networks if net.version == version)):  # type: ignore[type-var]
                 verdict = "return" if rule.allow else "goto refuse"
                 yield " ".join([f"{family} daddr {_set(map(str, places))}", *conditions, verdict])
@@ -136,7 +135,7 @@ def _counting(policy: Policy, direction: str, remote: str, over: str) -> Iterato
         yield f'quota name "allowance" {_count(over)} drop'
     if policy.classes:
         yield _count(direction)
-    for version, family in _FAMILIES.items():
+    for version, family in FAMILIES.items():
         for name, ranges in class_ranges(policy.classes, version).items():
             yield f"{family} {remote} {_set(f'{low}-{high}' for low, high in ranges)} {_count(f'{direction}_{name}')}"
 

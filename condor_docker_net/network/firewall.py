@@ -7,20 +7,23 @@ from dataclasses import dataclass
 
 from ..errors import Error
 from ..kernel.system import run_program
+from . import nftables
 from .links import PREFIX
 from .netlink import NETLINK_NETFILTER
+from .nftables import chain
 
 TABLE = "condor_docker_net"
 NOTICES = NETLINK_NETFILTER, 0x40  # NFNLGRP_NFTABLES: whenever anybody changes the node's rules
 # A job's own table marks denied packets, and this one rejects them. Debian's kernel cannot reject at an interface.
 REFUSED_MARK = "0x63646e01"
 _JOBS = f'"{PREFIX}*"'
+_ROUTING = (_JOBS, '"docker*"', '"br-*"')  # a new Docker network must not have to wait for us
 
 
 @dataclass(frozen=True)
 class Plan:
     subnets: tuple[str, ...]
-    closed: tuple[tuple[str, tuple[str, ...]], ...]  # by family: interfaces that must not route to each other
+    routing: tuple[tuple[str, tuple[str, ...]], ...]  # by family that we made forward: the only interfaces that may
     published: tuple[tuple[int, str, int], ...]  # the node's TCP port, the job's address, the job's port
     bridges: tuple[str, ...] = ()  # with br_netfilter, traffic across these passes the forward chain too
 
@@ -43,9 +46,9 @@ def render(plan: Plan) -> str:
         *(f"{'ip6' if ':' in subnet else 'ip'} daddr {subnet} drop" for subnet in plan.subnets),
     ]
     forward += [f"iifname {name} oifname {name} accept" for name in _quoted(plan.bridges)]
-    for family, names in plan.closed:
-        if group := ", ".join(_quoted(names)):
-            forward.append(f"meta nfproto {family} iifname {{ {group} }} oifname {{ {group} }} drop")
+    for family, names in plan.routing:
+        others = (f"{way} != {name}" for name in (*_ROUTING, *_quoted(names)) for way in ("iifname", "oifname"))
+        forward.append(f"meta nfproto {family} {' '.join(others)} drop")
     elements = ", ".join(f"{port:d} : {address} . {inner:d}" for port, address, inner in plan.published)
     publish = "ip daddr != 127.0.0.0/8 fib daddr type local dnat ip to tcp dport map @published"
     filling = f"elements = {{ {elements} }}" if elements else ""
@@ -56,17 +59,11 @@ def render(plan: Plan) -> str:
         chain("isolation", forward, "forward"),
         chain("outbound", [f"iifname {_JOBS} masquerade"], "postrouting", 100, "nat"),
     ]
-    return "\n".join([f"table inet {TABLE}", f"delete table inet {TABLE}", f"table inet {TABLE} {{", *parts, "}\n"])
+    return nftables.deleted("inet", TABLE) + nftables.rewritten("inet", TABLE, parts)
 
 
 def _quoted(interfaces: Iterable[str]) -> list[str]:
     return [f'"{name}"' for name in interfaces if re.fullmatch(r"[\w.@+-]+", name, re.ASCII)]
-
-
-def chain(name: str, rules: Iterable[str], hook: str = "", priority: int = 0, kind: str = "filter") -> str:
-    """Return a chain in nft's syntax. With a hook it is a base chain, which accepts what its rules leave."""
-    head = [f"type {kind} hook {hook} priority {priority}; policy accept;"] if hook else []
-    return "\n  ".join([f"chain {name} {{", *head, *rules]) + "\n}"
 
 
 class Firewall:
@@ -84,7 +81,7 @@ class Firewall:
         if self._applied and self._applied[0] == plan and (not is_in_doubt or self._applied[1] == listing()):
             return False
         self._applied = None
-        run_program("nft", "-f", "-", stdin=render(plan))
+        nftables.run(render(plan))
         text = listing()
         self._applied = (plan, text) if text else None
         return True

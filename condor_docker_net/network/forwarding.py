@@ -5,16 +5,18 @@ from pathlib import Path
 
 from ..kernel.system import replace_file
 from ..paths import CLOSED_INTERFACES
+from . import bridges
 from .links import run_id_of
 
 _SYSCTL = Path("/proc/sys/net")
 _NOT_UPLINKS = ("docker", "br-")
 
 
-def ensure(family: str) -> list[str]:
-    """Turn on forwarding for "ipv4" or "ipv6". Return the interfaces that did not forward before we first did so.
+def ensure(family: str) -> tuple[str, ...] | None:
+    """Turn on forwarding for "ipv4" or "ipv6". Return the interfaces that may route, or None if the site had it on.
 
-    The firewall keeps those closed to each other, or the node would become a router between its networks.
+    Those are the ones that forwarded before, and later bridges for containers or virtual machines. The firewall keeps
+    all others closed to each other, or the node would become a router between its networks.
     """
     closed: dict[str, list[str]] = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
     conf = _SYSCTL / family / "conf"
@@ -27,13 +29,18 @@ def ensure(family: str) -> list[str]:
             and not path.name.startswith(_NOT_UPLINKS)
             and (path / "forwarding").read_text().strip() == "0"
         )
+        others = {path.name for path in interfaces} - {"all", "default", "lo", *closed[family]}
+        closed[f"{family} routing"] = sorted(others)
         replace_file(CLOSED_INTERFACES, json.dumps(closed).encode(), 0o600)
         for path in interfaces if family == "ipv6" else ():
             # A forwarding node drops its advertised default route unless accept_ra is 2.
             if (path / "accept_ra").read_text().strip() == "1":
                 (path / "accept_ra").write_text("2")
         (conf / "all/forwarding").write_text("1")
-    return closed.get(family, [])
+    if family not in closed:
+        return None
+    private = {name for name in bridges.all_names() if bridges.is_private(name)} - set(closed[family])
+    return tuple(sorted(private.union(closed.get(f"{family} routing", ()))))
 
 
 def restore(family: str) -> list[str]:

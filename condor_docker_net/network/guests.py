@@ -10,11 +10,9 @@ from ipaddress import IPv4Network
 from pathlib import Path
 
 from ..errors import Error
-from ..kernel.system import run_program
 from ..values import Usage
-from . import addresses, filter_counters, links, namespaces
+from . import addresses, filter_counters, links, namespaces, nftables
 
-NFPROTO_INET = 1
 _TABLE = "condor_docker_net"
 _SUBNET = IPv4Network("198.19.255.0/24")  # seen only inside a job, so all jobs can use the same
 _GATEWAY = "169.254.2.1"
@@ -69,7 +67,7 @@ def disconnect(guest: Guest) -> None:
 
 def route(namespace: Path, guests: Iterable[Guest]) -> None:
     """Write the NAT rules for all of a job's guests in its namespace. The counters survive a rewrite."""
-    uplink, ours = f'"{links.JOB_NAME}"', f'"{links.PREFIX}*"'
+    ours = f'"{links.PREFIX}*"'  # all else that forwards is the job's link, or in node mode on top of it
     ports = "\n".join(
         f"{port.protocol} dport {port.outer:d} dnat ip to {guest.link.address}:{port.inner:d}"
         for guest in guests
@@ -88,26 +86,27 @@ table inet {_TABLE} {{
   chain from_job {{ type nat hook output priority -100; fib daddr type local jump ports; }}
   chain passing {{
     type filter hook forward priority 0
-    iifname {uplink} ct state new ct status & dnat == 0 drop
-    iifname {uplink} counter name n_in
-    oifname {uplink} ct state invalid drop
-    oifname {uplink} counter name n_out
+    iifname != {ours} ct state new ct status & dnat == 0 drop
+    iifname != {ours} counter name n_in
+    oifname != {ours} ct state invalid drop
+    oifname != {ours} counter name n_out
   }}
   chain leaving {{
     type nat hook postrouting priority 100
-    iifname {ours} oifname {uplink} masquerade
-    oifname {ours} iifname != {uplink} ct status dnat snat ip to {_GATEWAY}
+    iifname {ours} oifname != {ours} masquerade
+    oifname {ours} iifname {ours} ct status dnat snat ip to {_GATEWAY}
+    oifname {ours} fib saddr type local ct status dnat snat ip to {_GATEWAY}
   }}
 }}
 """
     with namespaces.inside(namespace):
-        run_program("nft", "-f", "-", stdin=text)
+        nftables.run(text)
 
 
 def traffic(namespace: Path) -> Usage:
     """Return the guests' part of the traffic on the job's link."""
     with namespaces.inside(namespace):
-        counters = filter_counters.named(NFPROTO_INET, _TABLE)
+        counters = filter_counters.named(nftables.NFPROTO_INET, _TABLE)
     if not counters.keys() >= {"in", "out"}:
         return Usage()
     (size_in, packets_in), (size_out, packets_out) = counters["in"], counters["out"]

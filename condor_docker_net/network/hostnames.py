@@ -3,24 +3,33 @@
 import contextlib
 import os
 import socket
+from collections.abc import Iterable
 from ipaddress import ip_address
 
 from ..kernel.system import read_or_empty
-from .links import Link
 
 
-def private_hosts(link: Link | None, full_name: str) -> bytes:
-    """Return the node's /etc/hosts with the host name mapped to the job's address, the only one that it can bind."""
+def own_addresses(full_name: str) -> tuple[str, ...]:
+    """Return the first address of each IP version that the node's name has, leaving out loopback and link-local."""
+    try:
+        found = [ip_address(entry[4][0]) for entry in socket.getaddrinfo(full_name or socket.gethostname(), None)]
+    except (OSError, UnicodeError):
+        return ()
+    usable = {one.version: str(one) for one in reversed(found) if not one.is_loopback and not one.is_link_local}
+    return tuple(usable[version] for version in sorted(usable))
+
+
+def private_hosts(addresses: Iterable[str], full_name: str) -> bytes:
+    """Return the node's /etc/hosts with the host name mapped to these addresses."""
     name = socket.gethostname()
     text = os.fsdecode(read_or_empty("/etc/hosts"))
-    return rewrite_hosts(text, [full_name or name, name], link).encode(errors="surrogateescape")
+    return rewrite_hosts(text, [full_name or name, name], addresses).encode(errors="surrogateescape")
 
 
-def rewrite_hosts(text: str, host_names: list[str], link: Link | None) -> str:
+def rewrite_hosts(text: str, host_names: list[str], addresses: Iterable[str]) -> str:
     own = dict.fromkeys(form for name in host_names for form in (name, name.partition(".")[0]))
     names = [name for name in own if name != "localhost"]
     taken = {name.lower() for name in names}
-    addresses = (link.address, link.address6) if link else ("127.0.0.1",)
     lines = [f"{address} {' '.join(names)}" for address in addresses if address and names]
     for line in text.splitlines():
         address, *aliases = line.partition("#")[0].split() or [""]

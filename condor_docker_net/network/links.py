@@ -22,17 +22,28 @@ from . import namespaces, netlink, routing, sysctls
 PREFIX = "cdnet"
 PEER_PREFIX = "cdnin"
 IFB_PREFIX = "cdnup"
+OUR_PREFIXES = (PREFIX, PEER_PREFIX, IFB_PREFIX)
 GATEWAY = "169.254.1.1"
 GATEWAY6 = "fe80::1"
-_HOST_MAC = "02:63:64:6e:00:01"
-JOB_MAC = "02:63:64:6e:00:02"  # each link is a network of its own, so all can use the same two
+HOST_MAC = "02:63:64:6e:00:01"
+_JOB_MAC = "02:63:64:6e:00:02"  # each link is a network of its own, so any address will do
 _PORT_MAC = "fe:ff:ff:ff:ff:ff"  # a bridge without an address of its own takes its lowest port's
 JOB_NAME = "eth0"
 _DOOMED_GROUP = 0x63646E00  # "cdn"; a group of interfaces that only we use
+NODE_MODE_GROUP = 0x63646E01
 _deleting = threading.Lock()
 _CARRIER_SECONDS = 2
 
 IN6_ADDR_GEN_MODE_NONE = "1"
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """In node mode, the private address that stands for one of the node's on the job's link."""
+
+    address: str
+    private: str
+    mac: str  # of the job's interface that has the address
 
 
 @dataclass(frozen=True)
@@ -41,12 +52,20 @@ class Link:
     address: str  # empty until DHCP has given one
     address6: str | None
     mtu: int
-    mac: str = JOB_MAC
+    mac: str = _JOB_MAC
     prefix: int = 32
     gateway: str | None = GATEWAY
     bridge: str | None = None
     on_ovs: bool = False
     vlan: int | None = None
+    job_name: str = JOB_NAME
+    stand_ins: tuple[StandIn, ...] = ()
+
+    @property
+    def neighbours(self) -> dict[str, str]:
+        """The MAC address for each address that the job has on this link."""
+        own = {address: self.mac for address in (self.address, self.address6) if address}
+        return own | {each.private: each.mac for each in self.stand_ins}
 
     @property
     def ifb(self) -> str:
@@ -72,6 +91,12 @@ def exists(name: str) -> bool:
     return os.path.exists(f"/sys/class/net/{name}")
 
 
+def mac_of(name: str) -> str | None:
+    """Return an interface's MAC address, unless it has none that an Ethernet interface could have."""
+    text = (read_small(f"/sys/class/net/{name}/address") or "").strip()
+    return text if len(text) == len(HOST_MAC) and text.strip("0:") and not int(text[:2], 16) & 1 else None
+
+
 @contextlib.contextmanager
 def netlink_to(operation: str) -> Iterator[Any]:
     """Yield a pyroute2 connection, for the rarer operations. It cannot be used in a running event loop's thread."""
@@ -79,42 +104,43 @@ def netlink_to(operation: str) -> Iterator[Any]:
         yield connection
 
 
-def _change(*requests: netlink.Request, tolerated: int = 0) -> None:
+def change(*requests: netlink.Request, tolerated: int = 0) -> None:
     netlink.change(socket.NETLINK_ROUTE, requests, tolerated)
 
 
-def create(link: Link, alias: str, namespace: Path | None, name_there: str = JOB_NAME) -> None:
+def create(link: Link, alias: str, namespace: Path | None, name_there: str | None = None) -> None:
     """Make the pair and set up the host's end. The job's end goes into the namespace, if there is one yet."""
     with explained(f"cannot make the interface {link.name}"), contextlib.ExitStack() as stack:
         target = stack.enter_context(namespaces.opened(namespace)) if namespace else None
-        mac = _PORT_MAC if link.bridge else _HOST_MAC
-        _change(routing.add_veth(link.name, mac, name_there if namespace else link.peer, link.mac, link.mtu, target))
+        mac = _PORT_MAC if link.bridge else HOST_MAC
+        peer = (name_there or link.job_name) if namespace else link.peer
+        change(routing.add_veth(link.name, mac, peer, link.mac, link.mtu, target))
         index = socket.if_nametoindex(link.name)
-        _silence_ipv6(link.name, enabled=bool(link.address6))
+        silence_ipv6(link.name, enabled=bool(link.address6))
         requests = [routing.set_state(link.name, up=True, alias=alias)]
+        if link.stand_ins:
+            requests.append(routing.set_group(link.name, NODE_MODE_GROUP))
         if link.gateway and not link.bridge:  # the gateway and the route to the job in one
             requests.append(routing.add_address(index, link.gateway, 32, peer=link.address))
-            requests.append(routing.add_neighbour(index, link.address, JOB_MAC))
-        if link.address6:
-            requests.append(routing.add_address(index, GATEWAY6, 64))
-            requests.append(routing.add_host_route(index, link.address6))
-            requests.append(routing.add_neighbour(index, link.address6, JOB_MAC))
-        _change(*requests)
+            requests += [routing.add_address(index, GATEWAY6, 64)] * bool(link.address6)
+            requests += (routing.add_host_route(index, other) for other in link.neighbours if other != link.address)
+            requests += (routing.add_neighbour(index, *neighbour) for neighbour in link.neighbours.items())
+        change(*requests)
 
 
 def ensure_ifb(link: Link) -> None:
     with explained(f"cannot make the interface {link.ifb}"):
-        _change(routing.add_ifb(link.ifb, link.mtu), tolerated=errno.EEXIST)
-        _silence_ipv6(link.ifb, enabled=False)
-        _change(routing.set_state(link.ifb, up=True))
+        change(routing.add_ifb(link.ifb, link.mtu), tolerated=errno.EEXIST)
+        silence_ipv6(link.ifb, enabled=False)
+        change(routing.set_state(link.ifb, up=True))
 
 
 def raise_job_end(link: Link, namespace: Path | None) -> str:
     """Bring a bridged job's end up without an address, wait for the carrier, and return that end's name."""
     name = JOB_NAME if namespace else link.peer
     with explained(f"cannot bring up the job's end of {link.name}"), namespaces.inside(namespace):
-        _silence_ipv6(name, enabled=False)
-        _change(routing.set_state(name, up=True))
+        silence_ipv6(name, enabled=False)
+        change(routing.set_state(name, up=True))
     # A bridge drops a port's packets until the kernel has processed the change of its carrier.
     deadline = time.monotonic() + _CARRIER_SECONDS
     while read_small(f"/sys/class/net/{link.name}/operstate") != "up\n" and time.monotonic() < deadline:
@@ -127,26 +153,26 @@ def configure_inside(link: Link | None, namespace: Path) -> None:
     with explained("cannot set up the job's namespace"):
         sysctls.inherit(namespace)
         with namespaces.inside(namespace):
-            _change(routing.set_state("lo", up=True), *(_job_end(link) if link else ()))
+            change(routing.set_state("lo", up=True), *(_job_end(link) if link else ()))
 
 
 def _job_end(link: Link) -> Iterator[netlink.Request]:
     index = socket.if_nametoindex(JOB_NAME)
-    _silence_ipv6(JOB_NAME, enabled=bool(link.address6))
+    silence_ipv6(JOB_NAME, enabled=bool(link.address6))
     yield routing.set_state(JOB_NAME, up=True)
     yield routing.add_address(index, link.address, link.prefix)
     if link.gateway:
         yield routing.add_host_route(index, link.gateway)
         yield routing.add_default_route(index, link.gateway)
     if not link.bridge:
-        yield routing.add_neighbour(index, GATEWAY, _HOST_MAC)
+        yield routing.add_neighbour(index, GATEWAY, HOST_MAC)
     if link.address6:
         yield routing.add_address(index, link.address6, 128)
         yield routing.add_default_route(index, GATEWAY6)
-        yield routing.add_neighbour(index, GATEWAY6, _HOST_MAC)
+        yield routing.add_neighbour(index, GATEWAY6, HOST_MAC)
 
 
-def _silence_ipv6(name: str, *, enabled: bool) -> None:
+def silence_ipv6(name: str, *, enabled: bool) -> None:
     """Turn off IPv6 autoconfiguration, which would be charged to an idle job and let a job pose as our router."""
     settings = {"accept_ra": "0", "addr_gen_mode": IN6_ADDR_GEN_MODE_NONE, "disable_ipv6": "0" if enabled else "1"}
     if os.path.exists(directory := f"{sysctls.ROOT}/ipv6/conf/{name}"):
@@ -158,17 +184,17 @@ def _silence_ipv6(name: str, *, enabled: bool) -> None:
 def cut(name: str) -> None:
     """Take an interface down, so that its counters are final."""
     with explained(f"cannot take down the interface {name}"):
-        _change(routing.set_state(name, up=False), tolerated=errno.ENODEV)
+        change(routing.set_state(name, up=False), tolerated=errno.ENODEV)
 
 
 def delete(*names: str) -> None:
     """Delete those of the interfaces that exist. Threads share one deletion: many take no longer than one."""
     with explained(f"cannot delete the interface {names[0]}"):
         if present := list(filter(exists, names)):
-            _change(*(routing.set_group(name, _DOOMED_GROUP) for name in present), tolerated=errno.ENODEV)
+            change(*(routing.set_group(name, _DOOMED_GROUP) for name in present), tolerated=errno.ENODEV)
             with _deleting:
                 if any(map(exists, present)):
-                    _change(routing.delete_group(_DOOMED_GROUP), tolerated=errno.ENODEV)
+                    change(routing.delete_group(_DOOMED_GROUP), tolerated=errno.ENODEV)
 
 
 def traffic(name: str) -> Usage | None:

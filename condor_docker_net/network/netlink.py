@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 NETLINK_NETFILTER = 12
 NLMSG_ERROR, NLMSG_DONE = 2, 3
 NLM_F_REQUEST, NLM_F_ACK, NLM_F_DUMP = 0x1, 0x4, 0x300
+NLA_F_NESTED = 0x8000
+SO_RCVBUFFORCE = 33
+_BUFFER_BYTES = 16 << 20
 _NLA_TYPE_MASK = 0x3FFF
 _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
@@ -32,6 +35,22 @@ def attributes(data: bytes) -> dict[int, bytes]:
     return dict(_records(data, _ATTRIBUTE))
 
 
+def items(data: bytes) -> Iterator[bytes]:
+    """Yield the attributes of a list, which all have the same type."""
+    return (value for _, value in _records(data, _ATTRIBUTE))
+
+
+def nested(data: bytes, *path: int) -> bytes:
+    """Return an attribute within attributes, or nothing if it is missing."""
+    for kind in path:
+        data = attributes(data).get(kind, b"")
+    return data
+
+
+def text(value: bytes) -> str:
+    return value.rstrip(b"\0").decode(errors="replace")
+
+
 def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
     """Yield the type and payload of each message or attribute. Both begin with their length and type."""
     offset = 0
@@ -43,16 +62,23 @@ def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
 
 def change(family: int, requests: Sequence[Request], tolerated: int = 0) -> None:
     """Send the requests in one system call and await their answers. Raise the first errno other than `tolerated`."""
-    with _sent(family, [(kind, flags | NLM_F_ACK, body) for kind, flags, body in requests]) as netlink:
-        waiting = len(requests)
-        while waiting:
-            for _, body in messages(netlink.recv(1 << 16)):
+    with _opened(family) as netlink:
+        change_on(netlink, requests, tolerated)
+
+
+def change_on(netlink: socket.socket, requests: Sequence[Request], tolerated: int = 0) -> None:
+    _send(netlink, [(kind, flags | NLM_F_ACK, body) for kind, flags, body in requests])
+    waiting = len(requests)
+    while waiting > 0:
+        for kind, body in messages(netlink.recv(1 << 16)):
+            if kind == NLMSG_ERROR:
                 waiting -= 1
                 _check(body, tolerated)
 
 
 def dump(family: int, kind: int, body: bytes) -> Iterator[tuple[int, bytes]]:
-    with _sent(family, [(kind, NLM_F_DUMP, body)]) as netlink:
+    with _opened(family) as netlink:
+        _send(netlink, [(kind, NLM_F_DUMP, body)])
         while True:
             for answer, content in messages(netlink.recv(1 << 16)):
                 if answer in (NLMSG_DONE, NLMSG_ERROR):
@@ -68,13 +94,22 @@ def subscribe(family: int, groups: int) -> socket.socket:
     return notices
 
 
-@contextlib.contextmanager
-def _sent(family: int, requests: Sequence[Request]) -> Iterator[socket.socket]:
+def enlarge(notices: socket.socket) -> None:
+    """Give a socket room for a burst of notices."""
+    for option in (socket.SO_RCVBUF, SO_RCVBUFFORCE):  # the second is not allowed in a container
+        with contextlib.suppress(PermissionError):
+            notices.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+
+
+def _opened(family: int) -> socket.socket:
+    netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family)
+    netlink.settimeout(60)
+    return netlink
+
+
+def _send(netlink: socket.socket, requests: Sequence[Request]) -> None:
     parts = (_HEADER.pack(_HEADER.size + len(b), kind, flags | NLM_F_REQUEST, 0, 0) + b for kind, flags, b in requests)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family) as netlink:
-        netlink.settimeout(60)
-        netlink.send(b"".join(parts))
-        yield netlink
+    netlink.send(b"".join(parts))
 
 
 def _check(body: bytes, tolerated: int = 0) -> None:

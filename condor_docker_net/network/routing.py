@@ -2,17 +2,18 @@
 
 import socket
 import struct
-from ipaddress import ip_address
+from ipaddress import IPv4Network, IPv6Network, ip_address
 
 from .netlink import Request, attribute
 
 RTM_NEWLINK, RTM_DELLINK, RTM_SETLINK, RTM_NEWADDR, RTM_NEWROUTE, RTM_NEWNEIGH = 16, 17, 19, 20, 24, 28
-NLM_F_EXCL, NLM_F_CREATE = 0x200, 0x400
+NLM_F_EXCL, NLM_F_CREATE, NLM_F_APPEND = 0x200, 0x400, 0x800
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_TXQLEN, IFLA_LINKINFO, IFLA_IFALIAS = 1, 3, 4, 13, 18, 20
 IFLA_GROUP, IFLA_NET_NS_FD, IFLA_NUM_TX_QUEUES, IFLA_NUM_RX_QUEUES = 27, 28, 31, 32
 IFLA_INFO_KIND, IFLA_INFO_DATA, VETH_INFO_PEER = 1, 2, 1
-IFA_ADDRESS, IFA_LOCAL, IFA_F_NODAD = 1, 2, 0x02
-RTA_DST, RTA_OIF, RTA_GATEWAY = 1, 4, 5
+IFA_ADDRESS, IFA_LOCAL, IFA_FLAGS, IFA_F_NODAD, IFA_F_NOPREFIXROUTE = 1, 2, 8, 0x02, 0x200
+RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_PRIORITY, RTA_PREFSRC = 1, 4, 5, 6, 7
+IFLA_LINK, RTNH_F_ONLINK = 5, 4
 NDA_DST, NDA_LLADDR, NUD_PERMANENT = 1, 2, 0x80
 IFF_UP = 0x1
 RT_TABLE_MAIN, RTPROT_STATIC, RTN_UNICAST = 254, 4, 1
@@ -49,6 +50,18 @@ def add_ifb(name: str, mtu: int) -> Request:
     return RTM_NEWLINK, _NEW, _link(name, attribute(IFLA_MTU, mtu), attribute(IFLA_TXQLEN, 1000), kind)
 
 
+def add_macvlan(name: str, mac: str, mtu: int, parent: int) -> Request:
+    """ip link add NAME link PARENT address MAC type macvlan"""
+    kind = attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "macvlan"))
+    settings = attribute(IFLA_LINK, parent), attribute(IFLA_ADDRESS, _mac(mac)), attribute(IFLA_MTU, mtu)
+    return RTM_NEWLINK, _NEW, _link(name, *settings, kind)
+
+
+def set_mac(name: str, mac: str) -> Request:
+    """ip link set NAME address MAC"""
+    return RTM_SETLINK, 0, _link(name, attribute(IFLA_ADDRESS, _mac(mac)))
+
+
 def set_state(name: str, *, up: bool, alias: str = "") -> Request:
     """ip link set NAME up alias ALIAS"""
     return RTM_SETLINK, 0, _link(name, attribute(IFLA_IFALIAS, alias) if alias else b"", up=up)
@@ -64,10 +77,11 @@ def delete_group(group: int) -> Request:
     return RTM_DELLINK, 0, _link(None, attribute(IFLA_GROUP, group))
 
 
-def add_address(index: int, address: str, prefix: int, peer: str | None = None) -> Request:
-    """ip address add ADDRESS/PREFIX nodad, or ADDRESS peer PEER/PREFIX scope link"""
+def add_address(index: int, address: str, prefix: int, peer: str | None = None, with_route: bool = True) -> Request:
+    """ip address add ADDRESS/PREFIX nodad [noprefixroute], or ADDRESS peer PEER/PREFIX scope link"""
     scope = RT_SCOPE_LINK if peer else RT_SCOPE_UNIVERSE
-    header = struct.pack("=BBBBI", _family(address), prefix, IFA_F_NODAD * (":" in address), scope, index)
+    flags = IFA_F_NODAD * (":" in address) | IFA_F_NOPREFIXROUTE * (not with_route)
+    header = struct.pack("=BBxBI", _family(address), prefix, scope, index) + attribute(IFA_FLAGS, flags)
     local, remote = ip_address(address).packed, ip_address(peer or address).packed
     return RTM_NEWADDR, _NEW, header + attribute(IFA_LOCAL, local) + attribute(IFA_ADDRESS, remote)
 
@@ -81,6 +95,15 @@ def add_host_route(index: int, host: str) -> Request:
 def add_default_route(index: int, gateway: str) -> Request:
     """ip route add default via GATEWAY dev INDEX"""
     return _route(index, _family(gateway), 0, RT_SCOPE_UNIVERSE, attribute(RTA_GATEWAY, ip_address(gateway).packed))
+
+
+def add_route(index: int, network: IPv4Network | IPv6Network, gateway: str, source: str | None, metric: int) -> Request:
+    """ip route append NETWORK via GATEWAY dev INDEX onlink src SOURCE metric METRIC"""
+    kinds = RT_TABLE_MAIN, RTPROT_STATIC, RT_SCOPE_UNIVERSE, RTN_UNICAST, RTNH_F_ONLINK * (network.version == 4)
+    body = struct.pack("=BB2xBBBBI", _family(gateway), network.prefixlen, *kinds) + attribute(RTA_OIF, index)
+    body += attribute(RTA_DST, network.network_address.packed) + attribute(RTA_GATEWAY, ip_address(gateway).packed)
+    body += attribute(RTA_PRIORITY, metric) + (attribute(RTA_PREFSRC, ip_address(source).packed) if source else b"")
+    return RTM_NEWROUTE, NLM_F_CREATE | NLM_F_APPEND, body
 
 
 def _route(index: int, family: int, length: int, scope: int, way: bytes) -> Request:

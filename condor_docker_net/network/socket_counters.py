@@ -12,15 +12,14 @@ from pathlib import Path
 
 from ..errors import explained
 from ..kernel import bpf
+from ..kernel.bpf import BPF_PSEUDO_MAP_VALUE, instruction
 from ..kernel.system import closing, opened
 from ..values import Usage
 
-BPF_MAP_CREATE, BPF_MAP_LOOKUP_ELEM, BPF_PROG_LOAD = 0, 1, 5
+BPF_MAP_LOOKUP_ELEM = 1
 BPF_MAP_GET_FD_BY_ID, BPF_OBJ_GET_INFO_BY_FD = 14, 15
-BPF_MAP_TYPE_ARRAY = 2
 BPF_PROG_TYPE_CGROUP_SKB = 8
 BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS = 0, 1
-BPF_PSEUDO_MAP_VALUE = 2
 
 _SKB_LEN, _SKB_IFINDEX = 0, 40  # offsets in struct __sk_buff
 _LOOPBACK_INDEX = 1
@@ -28,9 +27,6 @@ _COUNTERS = struct.Struct("=4Q")  # bytes in, bytes out, packets in, packets out
 
 
 def _program(map_fd: int, direction: int) -> bytes:
-    def instruction(code: int, destination: int = 0, source: int = 0, offset: int = 0, value: int = 0) -> bytes:
-        return struct.pack("<BBhi", code, source << 4 | destination, offset, value)
-
     return b"".join(
         [
             instruction(0xB7, 0, value=1),  # r0 = 1: let the packet pass
@@ -50,15 +46,11 @@ def attach(cgroup: Path) -> int:
     """Start counting in a v2 cgroup and all below it. Return the id of the map that holds the counters."""
     with (
         explained(f"cannot count at the sockets of {cgroup}"),
-        closing(bpf.call(BPF_MAP_CREATE, "4I", BPF_MAP_TYPE_ARRAY, 4, _COUNTERS.size, 1)) as counters,
+        closing(bpf.new_array(_COUNTERS.size)) as counters,
         opened(cgroup, os.O_RDONLY | os.O_DIRECTORY) as target,
     ):
         for direction in (BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS):
-            text = _program(counters, direction)
-            code, no_licence = ctypes.create_string_buffer(text), ctypes.create_string_buffer(1)
-            pointers = ctypes.addressof(code), ctypes.addressof(no_licence)
-            program = bpf.call(BPF_PROG_LOAD, "2I2Q", BPF_PROG_TYPE_CGROUP_SKB, len(text) // 8, *pointers)
-            with closing(program) as fd:
+            with closing(bpf.load(BPF_PROG_TYPE_CGROUP_SKB, _program(counters, direction), direction)) as fd:
                 bpf.attach(target, fd, direction)
         info = (ctypes.c_uint32 * 2)()  # struct bpf_map_info begins with the type and the id
         bpf.call(BPF_OBJ_GET_INFO_BY_FD, "2IQ", counters, ctypes.sizeof(info), ctypes.addressof(info))

@@ -17,7 +17,7 @@ PREFIX = "DOCKER_NET_"
 CLASS_PREFIX = PREFIX + "CLASS_"
 DEVICE_PREFIX = PREFIX + "DEVICE_"
 _RESERVED_RESOURCES = ("CPU", "CPUS", "DISK", "SWAP", "MEM", "MEMORY", "RAM", "GPUS", "BANDWIDTH", "NAMES")
-MODES = ("nat", "none", "host", "bridge")
+MODES = ("nat", "node", "none", "host", "bridge")
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,20 @@ class Settings:
     class_networks: dict[str, tuple[str, ...]] = field(default_factory=dict)
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by resource: the plugin and its arguments
 
-    mode: PerJob[str] = _policy("", parsers.one_of(*MODES), "nat, none, host or bridge; undefined: as the job asks")
+    mode: PerJob[str] = _policy(
+        "", parsers.one_of(*MODES), "nat, node, none, host or bridge; undefined: as the job asks"
+    )
+    default_mode: PerJob[str] = _policy(
+        "nat", parsers.one_of(*MODES), "the mode of a vanilla job that asks for nothing"
+    )
     bridge: PerJob[str] = _policy("", parsers.interface, "the Linux or Open vSwitch bridge for bridge mode")
     bridge_addresses: PerJob[AddressPool | None] = _policy(
         "dhcp", parsers.address_pool, "dhcp, or this node's own range, as FIRST-LAST/LENGTH via GATEWAY"
     )
     vlan: PerJob[int] = _policy("", parsers.vlan, "a bridged job's VLAN")
-    inbound: PerJob[bool] = _policy("true", parsers.boolean, "whether a job may have ports published")
+    inbound: PerJob[bool] = _policy(
+        "true", parsers.boolean, "whether a job may have ports published, or be reached in node mode"
+    )
     bandwidth: PerJob[float] = _policy("", parsers.rate, "a job's rate each way; undefined: what it requests")
     default_bandwidth: PerJob[float] = _policy("", parsers.rate, "the rate of a job that requests none")
     node_bandwidth: float | None = _knob(
@@ -78,7 +85,17 @@ class Settings:
     ipv6: bool | None = _knob(
         "auto", parsers.or_auto(parsers.boolean), "whether jobs get IPv6; auto: if the node has an IPv6 default route"
     )
-    subnet6: IPv6Network = _knob("fd63:646e:6574::/64", parsers.subnet(6, 96), "where jobs' IPv6 addresses come from")
+    subnet6: IPv6Network | None = _knob(
+        "auto",
+        parsers.or_auto(parsers.subnet(6, 96)),
+        "where jobs' IPv6 addresses come from; "
+        "auto: 2001:2:0:6364::/64 if the node has a global address, and otherwise fd63:646e:6574::/64",
+    )
+    max_connections: int | None = _knob(
+        "auto",
+        parsers.or_auto(parsers.count),
+        "how many connections a job may have open; auto: a quarter of nf_conntrack_max; 0: no limit",
+    )
     mtu: int | None = _knob("auto", parsers.or_auto(parsers.mtu), "MTU of a job's interface; auto: the default route's")
     loopback_ports: tuple[int, ...] = _knob(
         "",

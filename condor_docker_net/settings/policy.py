@@ -21,10 +21,6 @@ _MODE = "DockerNetMode"
 _WANTS_VLAN = "isInteger(TARGET.RequestedVLAN) && TARGET.RequestedVLAN >= 1 && TARGET.RequestedVLAN <= 4094"
 _WANTS_INBOUND = "TARGET.InboundConnectivity =?= true"
 _WANTS_ISOLATION = "TARGET.OutboundConnectivity =?= false"
-_REQUESTED_MODE = (
-    f'TARGET.JobUniverse =?= 11 ? "host" : {_WANTS_INBOUND} || {_WANTS_VLAN} ? "bridge" : '
-    f'{_WANTS_ISOLATION} ? "none" : "nat"'
-)
 _IN_DOCKER = "TARGET.WantDocker =?= true || (TARGET.WantDockerImage =?= true && MY.HasDocker =?= true)"
 _DENY_ALL = Rule(False, ("0.0.0.0/0", "::/0"))
 _INTERFACE = "a network interface of its own"
@@ -47,6 +43,25 @@ class Abilities:
 ALL_WORKS = Abilities()
 
 
+def _no_bridge(settings: Settings, node: Abilities) -> str:
+    return f"isUndefined({settings.bridge.expression})" if node.bridge else "true"
+
+
+def _no_inbound(settings: Settings) -> str:
+    return f'member(toLower({settings.inbound.expression}), {{"false", "no", "off", "0"}})'
+
+
+def _mode(settings: Settings, node: Abilities) -> str:
+    """Return the expression for a job's mode. A Docker job gets nat for node, as it has on a node without us."""
+    inbound = f'{_no_bridge(settings, node)} ? "node" : "bridge"'
+    requested = (
+        f'TARGET.JobUniverse =?= 11 ? "host" : {_WANTS_VLAN} ? "bridge" : {_WANTS_INBOUND} ? ({inbound}) : '
+        f'{_WANTS_ISOLATION} ? "none" : {_IN_DOCKER} ? "nat" : (({settings.default_mode.expression}) ?: "nat")'
+    )
+    mode = f"toLower(({settings.mode.expression}) ?: ({requested}))"
+    return f'({_IN_DOCKER}) && {mode} =?= "node" ? "nat" : {mode}'
+
+
 def _needs_interface(settings: Settings) -> str:
     def is_set(expression: str) -> str:
         nothing = ", ".join(map(classad2.quote, ("", "0", *parsers.NOTHING)))
@@ -57,7 +72,8 @@ def _needs_interface(settings: Settings) -> str:
 
     requested = f"TARGET.RequestBandwidth > 0 =?= true ? 1 : ({value(settings.default_bandwidth)})"
     limits = (f"({value(settings.bandwidth)}) ?: ({requested})", value(settings.quota), value(settings.egress))
-    return f'MY.{_MODE} != "host" && (MY.{_MODE} != "nat" || {" || ".join([_WANTS_ISOLATION, *map(is_set, limits)])})'
+    needs = " || ".join([f'!member(MY.{_MODE}, {{"nat", "node"}})', _WANTS_ISOLATION, *map(is_set, limits)])
+    return f'MY.{_MODE} != "host" && ({needs})'
 
 
 def _refusals(settings: Settings, node: Abilities) -> dict[str, str]:
@@ -67,14 +83,13 @@ def _refusals(settings: Settings, node: Abilities) -> dict[str, str]:
         return f"member(MY.{_MODE}, {{{', '.join(map(classad2.quote, modes))}}})"
 
     vlan = f"int({settings.vlan.expression})"
-    no_bridge = f"isUndefined({settings.bridge.expression})" if node.bridge else "true"
-    no_ports = f'member(toLower({settings.inbound.expression}), {{"false", "no", "off", "0"}})'
+    no_bridge, no_ports, unbridged = _no_bridge(settings, node), _no_inbound(settings), ("nat", "node", "none", "host")
     interface = {} if node.namespaces else {_INTERFACE: f"{node.no_namespace} && {_needs_interface(settings)}"}
     return interface | {
         "a bridge": f"{mode_is('bridge')} && {no_bridge}",
-        "InboundConnectivity": f"{_WANTS_INBOUND} && {mode_is('nat', 'none')}",
+        "InboundConnectivity": f"{_WANTS_INBOUND} && ({mode_is('nat', 'none')} || ({mode_is('node')} && {no_ports}))",
         "OutboundConnectivity": f"TARGET.OutboundConnectivity =?= true && {mode_is('none')}",
-        "that RequestedVLAN": f"{_WANTS_VLAN} && ({mode_is('nat', 'none', 'host')} || {vlan} =!= TARGET.RequestedVLAN)",
+        "that RequestedVLAN": f"{_WANTS_VLAN} && ({mode_is(*unbridged)} || {vlan} =!= TARGET.RequestedVLAN)",
         "published ports": f"size(TARGET.ContainerServiceNames) > 0 && ({no_ports} || {mode_is('none')})",
     }
 
@@ -92,14 +107,13 @@ def serves_no_job(settings: Settings, has_namespaces: bool, why_not: str) -> str
 
 def for_machine_ad(settings: Settings, node: Abilities) -> str:
     """Return the attributes that START uses. A malformed request matches, so that its job is held with a reason."""
-    mode = f"toLower(({settings.mode.expression}) ?: ({_REQUESTED_MODE}))"
     serves = " && ".join(f"({needs}) =!= true" for needs in _refusals(settings, node).values())
     # condor_submit takes RequestedVLAN for a request of the resource "edVLAN", and requires the slot to have it.
-    return f"{_MODE} = {mode}\n{SERVES} = {serves}\nedVLAN = TARGET.RequestedVLAN\n"
+    return f"{_MODE} = {_mode(settings, node)}\n{SERVES} = {serves}\nedVLAN = TARGET.RequestedVLAN\n"
 
 
 def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) -> tuple[str, Policy]:
-    """Return a run's mode and policy. The mode is FALLBACK if it should be `nat` but there can be no namespace."""
+    """Return a run's mode and policy. The mode is FALLBACK if `nat` or `node` can have no namespace."""
 
     def knob(key: str) -> Any:
         policy: PerJob[Any] = getattr(settings, key)
@@ -121,9 +135,8 @@ def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) 
         _request(slot, ad, name, (bool,), parsers.boolean)
     _request(slot, ad, "RequestedVLAN", (int,), parsers.vlan)
     requested = _request(slot, ad, "RequestBandwidth", (int, float), parsers.rate)
-    mode = knob("mode") or str(ads.evaluate(_REQUESTED_MODE, slot, ad))
-    knob("inbound")
-    slot[_MODE] = mode
+    _, _, inbound = map(knob, ("mode", "default_mode", "inbound"))  # which names a knob that gives nonsense
+    slot[_MODE] = mode = parsers.one_of(*knobs.MODES)(str(ads.evaluate(_mode(settings, node), slot, ad)))
     for what, needs in _refusals(settings, node).items():
         if ads.evaluate(needs, slot, ad) is True:
             raise CannotServe(f"this node does not offer the job {what}")
@@ -140,10 +153,11 @@ def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) 
         egress=(_DENY_ALL,) if isolated else tuple(map(resolved, knob("egress") or ())),
         classes={name: networks("classes", name) for name in knob("classes") or ()},
         containers=containers,
+        inbound=inbound is not False,
     )
     if mode == "bridge":
         policy = replace(policy, bridge=knob("bridge"), vlan=knob("vlan"), pool=knob("bridge_addresses"))
-    if mode == "nat" and ads.evaluate(node.no_namespace, slot, ad) is True:
+    if mode in ("nat", "node") and ads.evaluate(node.no_namespace, slot, ad) is True:
         return FALLBACK, policy
     return mode, policy
 

@@ -204,7 +204,7 @@ def test_a_container_binds_and_connects_to_its_own_host_name(pool):
 
 @pytest.mark.parametrize("mtu", [1400, 9000])
 def test_bulk_transfers_run_both_ways_whatever_the_mtu(pool, mtu):
-    links = "ip link set eth0 mtu {0}; ip -n far link set eth0 mtu {0}\n"
+    links = "ip link set bond1 mtu {0}; ip -n far link set eth0 mtu {0}\n"
     deaf = "nft 'add table ip deaf; add chain ip deaf out { type filter hook output priority 0; }; "
     deaf += "add rule ip deaf out icmp type destination-unreachable drop'"
     with pool.changed(links.format(mtu) + deaf, links.format(1500) + "nft delete table ip deaf"):
@@ -221,7 +221,7 @@ def test_ipv6_connects_at_once_and_the_node_keeps_its_advertised_route(pool):
         "dnsmasq -k -C /dev/null -p 0 --pid-file= -l /dev/null --enable-ra --ra-param=eth0,600 -F 2001:db8:1::,ra-only"
     )
     advertised = "ip -6 route show default proto ra"
-    as_booted = "sysctl net.ipv6.conf.all.forwarding=0 net.ipv6.conf.eth0.accept_ra=1"
+    as_booted = "sysctl net.ipv6.conf.all.forwarding=0 net.ipv6.conf.bond1.accept_ra=1"
     # The node drops the route as soon as its router answers a neighbour solicitation as a mere host.
     routing = pool.changed(*(f"sysctl net.ipv6.conf.eth0.forwarding={value}" for value in (1, 0)), far=True)
     with routing, pool.changed(as_booted, "ip -6 route flush default"), pool.background(router, far=True):

@@ -163,7 +163,14 @@ def test_a_job_may_remove_its_initial_directory(pool, either_way_in):
 
 def test_sys_shows_the_jobs_own_interfaces(pool, either_way_in):
     script = "cd /sys/class/net; ls; cat eth0/address; ls /sys/devices/virtual/net; ls /sys/fs/cgroup"
-    expected = ["eth0", "lo", "02:63:64:6e:00:02", "eth0", "lo", *pool.sh("ls /sys/fs/cgroup").split()]
+    expected = [
+        "eth0",
+        "lo",
+        pool.sh("cat /sys/class/net/bond1/address").strip(),
+        "eth0",
+        "lo",
+        *pool.sh("ls /sys/fs/cgroup").split(),
+    ]
     assert ran_once(pool.submit("export LC_ALL=C.UTF-8\n" + script)).split() == expected
 
 

@@ -42,7 +42,7 @@ def more_hosts(pool):
 
 @pytest.mark.alone
 def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_not_held_back(pool):
-    assert pool.machine()["TotalBandwidth"] == int(pool.sh("cat /sys/class/net/eth0/speed"))
+    assert pool.machine()["TotalBandwidth"] == int(pool.sh("cat /sys/class/net/bond1/speed"))
     cases = [("vanilla", 10), ("docker", 10), ("docker", 100), ("vanilla", 1000)]
     sizes = [megabits * 400_000 for _, megabits in cases]
     jobs = [

@@ -49,14 +49,14 @@ def test_the_sites_clashing_options_are_found_and_replaced():
 
 def test_the_host_name_moves_to_the_jobs_address():
     hosts = "127.0.0.1 localhost Node\r\n192.0.2.1\tnode.example.org node nfs # us\n\n# x\n127.0.1.1 node\n"
-    assert hostnames.rewrite_hosts(hosts, ["node.example.org", "node"], LINK) == (
+    assert hostnames.rewrite_hosts(hosts, ["node.example.org", "node"], [LINK.address]) == (
         "10.9.0.1 node.example.org node\n127.0.0.1 localhost\n192.0.2.1 nfs\n"
     )
 
 
 @given(st.text() | st.text("node 1.\n#\t"))
 def test_the_host_name_has_one_address_whatever_the_file(text):
-    lines = hostnames.rewrite_hosts(text, ["node"], LINK).splitlines()
+    lines = hostnames.rewrite_hosts(text, ["node"], [LINK.address]).splitlines()
     assert [line for line in lines if "node" in line.split()[1:]] == ["10.9.0.1 node"]
 
 
@@ -91,4 +91,4 @@ def test_our_forward_rules_go_last_but_before_a_final_reject():
 
 def test_an_odd_interface_name_is_not_rule_text():
     text = firewall.render(firewall.Plan((), (("ipv4", ("eth0", 'x" } accept')),), ()))
-    assert 'iifname { "eth0" } oifname { "eth0" } drop' in text and 'x"' not in text
+    assert 'iifname != "eth0" oifname != "eth0" drop' in text and 'x"' not in text

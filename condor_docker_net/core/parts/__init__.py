@@ -11,6 +11,7 @@ from .duties import DutyBook, DutyFile
 from .guests import Guests
 from .hooks import AdminHooks
 from .link import Link
+from .listeners import Listeners, Steering
 from .namespace import Namespace
 from .ports import Ports
 from .process_mover import ProcessMover
@@ -20,6 +21,6 @@ from .traffic_policy import TrafficPolicy
 # In the order in which they start. They stop and are released in reverse.
 PARTS = (
     *(DutyFile, Container, Namespace, TrafficPolicy, Bridge, Link, ConnectionLog, Ports),
-    *(Cgroup, Sockets, AdoptedWork, Guests),  # after the link, so that all processes are dead before it is cut
+    *(Cgroup, Sockets, Listeners, AdoptedWork, Guests),  # after the link, so that all is dead before it is cut
     *(Devices, AdminHooks),  # last, so that the finish hooks still find all the rest
 )

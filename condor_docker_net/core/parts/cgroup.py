@@ -64,7 +64,8 @@ class Cgroup(Part):
     async def start(self, pid: int | None) -> None:
         if pid:
             spec = self.run.spec
-            await asyncio.to_thread(self.parent.adopt, pid, spec.supervisor.pid, sockets=not spec.has_namespace)
+            sockets = not spec.has_namespace or spec.mode == "node"  # eBPF programs then count them, or bind them
+            await asyncio.to_thread(self.parent.adopt, pid, spec.supervisor.pid, sockets=sockets)
             self.parent.set_cpu_weight(self.weight)
 
     async def make_for_docker(self, site_parent: str | None, *, as_slice: bool) -> str:

@@ -32,6 +32,8 @@ _RESYNC_SECONDS = 30
 _MAX_WAITING = 100_000
 _SHARE = 10  # one run may fill a tenth of the log, so that it cannot push out the others' history, or its own
 
+_Counts = tuple[int | None, int | None]
+
 
 class ConnectionLog(Part):
     """Tells the tracer which addresses are the run's."""
@@ -41,11 +43,12 @@ class ConnectionLog(Part):
     async def admit(self, description: str) -> None:
         await self.resume()
 
+    async def start(self, pid: int | None) -> None:
+        await self.resume()  # in node mode the link has more addresses by now
+
     async def resume(self) -> None:
-        link = self.run.part(Link).record.link
-        texts = (link.address, link.address6) if link and not link.bridge else ()
-        if addresses := [ip_address(text).packed for text in texts if text]:
-            self.node.shared(Tracer).claim(addresses, self.run.spec)
+        if (link := self.run.part(Link).record.link) and not link.bridge:
+            self.node.shared(Tracer).claim([ip_address(text).packed for text in link.neighbours], self.run.spec)
 
     async def release(self) -> None:
         self.node.shared(Tracer).release(self.run.id)
@@ -70,7 +73,7 @@ class Tracer:
         return Log(paths.connections(self._node.settings.ledger))
 
     def claim(self, addresses: list[bytes], holder: RunSpec) -> None:
-        if self._notices and not self._holders.keys().isdisjoint(addresses):
+        if self._notices and any(self._holders.get(address, holder).id != holder.id for address in addresses):
             self._receive(self._notices)  # the last moment to read the events of the addresses' old holder
         self._holders |= dict.fromkeys(addresses, holder)
 
@@ -155,9 +158,10 @@ class Tracer:
         self._forget(self._counted_at if holders else began)
 
     def _note(self, flow: conntrack.Flow, when: float) -> None:
-        if not (seen := _as_seen(flow, self._holders)):
-            return
-        holder, ends, counts = seen
+        for seen in _as_seen(flow, self._holders):
+            self._add(flow, when, *seen)
+
+    def _add(self, flow: conntrack.Flow, when: float, holder: RunSpec, ends: Ends, counts: _Counts) -> None:
         job = holder.job
         self._counts[holder.id] += not flow.is_over
         if not flow.is_over and self._counts[holder.id] > max(self._node.settings.whois_connections // _SHARE, 1):
@@ -208,17 +212,16 @@ class Tracer:
         self._copy_due = began + max(_COPY_SECONDS, _COUNT_SHARE * (time.monotonic() - began))
 
 
-def _as_seen(
-    flow: conntrack.Flow, holders: Mapping[bytes, RunSpec]
-) -> tuple[RunSpec, Ends, tuple[int | None, int | None]] | None:
-    """Return the run that a flow belongs to, with the flow's ends and its bytes in and out from that run's side."""
+def _as_seen(flow: conntrack.Flow, holders: Mapping[bytes, RunSpec]) -> list[tuple[RunSpec, Ends, _Counts]]:
+    """Return the runs at a flow's ends, each with the ends and the bytes in and out from that run's side."""
+    sides = []
     if holder := holders.get(flow.caller.address):
-        return holder, (flow.protocol, False, *flow.caller, *flow.caller_as, *flow.called_as), flow.sent[::-1]
+        sides.append((holder, (flow.protocol, False, *flow.caller, *flow.caller_as, *flow.called_as), flow.sent[::-1]))
     if holder := holders.get(flow.callee.address):
-        return holder, (flow.protocol, True, *flow.callee, *flow.called_as, *flow.caller), flow.sent
-    return None
+        sides.append((holder, (flow.protocol, True, *flow.callee, *flow.called_as, *flow.caller_as), flow.sent))
+    return sides
 
 
 def _counts(holders: Mapping[bytes, RunSpec]) -> set[Count]:
-    seen = filter(None, (_as_seen(flow, holders) for flow in conntrack.current()))
+    seen = (side for flow in conntrack.current() for side in _as_seen(flow, holders))
     return {Count(holder.id, ends, (into, out or 0)) for holder, ends, (into, out) in seen if into is not None}

@@ -28,7 +28,7 @@ class Container(Part):
     async def create(self, arguments: list[str]) -> list[str]:
         """Prepare for `docker create`, and return its new arguments. A restart from a checkpoint comes here again."""
         run, request = self.run, create_options.parse(arguments)
-        mode, network = run.spec.mode, None
+        mode, network = "nat" if run.spec.mode == "node" else run.spec.mode, None
         if request.networks:
             mode = request.networks[0] if request.networks[0] in ("host", "none") else "docker"
         else:

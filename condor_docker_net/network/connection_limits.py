@@ -1,0 +1,70 @@
+"""Keeps the kernel's connection tracking, on which NAT rests, from harming jobs or the node.
+
+These rules have a table of their own, since replacing a table takes its timeouts and counts from open connections.
+"""
+
+import errno
+import struct
+
+from ..kernel.system import read_small
+from . import netlink, nftables
+from .links import PREFIX
+from .nftables import chain
+
+TABLE = "condor_docker_net_limits"
+NFT_MSG_GETSETELEM = 13
+NFTA_SET_ELEM_LIST_TABLE, NFTA_SET_ELEM_LIST_SET, NFTA_SET_ELEM_LIST_ELEMENTS = 1, 2, 3
+NFTA_SET_ELEM_KEY, NFTA_SET_ELEM_EXPR, NFTA_DATA_VALUE, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS = 1, 7, 1, 2, 2
+_JOBS = f'"{PREFIX}*"'
+_SHARE = 4  # by default one job may fill a quarter of the node's table
+# In seconds. A client that has closed its half may wait as long for its answer as any other.
+_TIMEOUTS = {
+    "tcp": {"established": 5 * 86400, "fin_wait": 86400, "close_wait": 86400},
+    "udp": {"unreplied": 300, "replied": 300},
+}
+
+
+def default_limit() -> int:
+    return int(read_small("/proc/sys/net/netfilter/nf_conntrack_max") or 0) // _SHARE
+
+
+def render(limit: int) -> str:
+    """Return the table. `limit` is the number of open connections that a job may have; 0 is no limit."""
+    parts = [
+        "set open { type iface_index; size 65535; flags dynamic; }",
+        "set refused { type ifname; size 65535; flags dynamic, timeout; timeout 30d; }",
+    ]
+    for protocol, seconds in _TIMEOUTS.items():
+        policy = ", ".join(f"{state}: {value}" for state, value in seconds.items())
+        parts.append(f"ct timeout patient_{protocol} {{ protocol {protocol}; l3proto ip; policy = {{ {policy} }}; }}")
+    # A resolver gives up within seconds, and asks from a new port each time.
+    patience = ['meta l4proto tcp ct timeout set "patient_tcp"', 'udp dport != 53 ct timeout set "patient_udp"']
+    refuse = ["update @refused { iifname counter }", "reject with tcp reset", "reject with icmpx admin-prohibited"]
+    over = f"iifname {_JOBS} ct state new add @open {{ iif ct count over {limit:d} }} goto refuse"
+    # A packet that conntrack calls invalid is not translated. The node would answer it with a reset.
+    stray = ["ct state != invalid accept", "meta l4proto != tcp accept", "socket transparent <= 1 accept", "drop"]
+    parts += [
+        chain("patience", patience),
+        chain("refuse", refuse),
+        chain("opening", [over] * bool(limit), "prerouting", -150),
+        chain("passing", [f"ct state new {way} {_JOBS} goto patience" for way in ("iifname", "oifname")], "forward"),
+        chain("arriving", ["iif lo ct state new ct status snat goto patience", *stray], "input", 110),
+    ]
+    return nftables.rewritten("inet", TABLE, parts)
+
+
+def refused(link: str) -> int:
+    """Return how many connections of the job behind a link were refused, as `nft list set` shows it."""
+    question = struct.pack("B3x", nftables.NFPROTO_INET) + netlink.attribute(NFTA_SET_ELEM_LIST_TABLE, TABLE)
+    question += netlink.attribute(NFTA_SET_ELEM_LIST_SET, "refused")
+    try:
+        answers = list(netlink.dump(netlink.NETLINK_NETFILTER, nftables.SUBSYSTEM | NFT_MSG_GETSETELEM, question))
+    except OSError as error:
+        if error.errno != errno.ENOENT:
+            raise
+        return 0
+    for _, body in answers:
+        for element in netlink.items(netlink.attributes(body[4:]).get(NFTA_SET_ELEM_LIST_ELEMENTS, b"")):
+            if netlink.nested(element, NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE).rstrip(b"\0") == link.encode():
+                return int.from_bytes(netlink.nested(element, NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS))
+    return 0

@@ -1,0 +1,52 @@
+"""Writes nftables tables through `nft`, and finds out over netlink which exist."""
+
+from collections.abc import Iterable
+
+from ..kernel.system import run_program
+from . import netlink
+
+SUBSYSTEM = 10 << 8  # NFNL_SUBSYS_NFTABLES
+NFT_MSG_GETTABLE, NFTA_TABLE_NAME = 1, 1
+NFPROTO_INET = 1
+FAMILIES = {4: "ip", 6: "ip6"}  # by IP version: the name of its tables' family, and of its header in a rule
+
+
+def chain(name: str, rules: Iterable[str], hook: str = "", priority: int = 0, kind: str = "filter") -> str:
+    """Return a chain in nft's syntax. With a hook it is a base chain, which accepts what its rules leave."""
+    head = [f"type {kind} hook {hook} priority {priority}; policy accept;"] if hook else []
+    return "\n  ".join([f"chain {name} {{", *head, *rules]) + "\n}"
+
+
+def rewritten(family: str, name: str, parts: Iterable[str]) -> str:
+    """Return the commands that make a table, or replace its rules. Its counters and the contents of its sets stay."""
+    table = f"table {family} {name}"
+    return "\n".join([table, f"flush {table}", f"{table} {{", *parts, "}\n"])
+
+
+def deleted(family: str, name: str) -> str:
+    """Return the commands that delete a table, if it exists."""
+    return f"table {family} {name}\ndelete table {family} {name}\n"
+
+
+def run(commands: str) -> None:
+    """Carry out the commands atomically, in the calling thread's network namespace."""
+    run_program("nft", "-f", "-", stdin=commands)
+
+
+def tables() -> set[str]:
+    """Return the names of the tables of all families."""
+    answers = netlink.dump(netlink.NETLINK_NETFILTER, SUBSYSTEM | NFT_MSG_GETTABLE, bytes(4))
+    return {netlink.text(netlink.attributes(body[4:])[NFTA_TABLE_NAME]) for _, body in answers}
+
+
+class KeptTable:
+    """A table that is written only when its text has changed, or somebody has deleted it."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._written = name, ""
+
+    def ensure(self, commands: str) -> None:
+        if commands != self._written or self._name not in tables():
+            self._written = ""
+            run(commands)
+            self._written = commands

@@ -1,0 +1,192 @@
+"""Gives a job's namespace the node's interface names, MAC addresses, IP addresses and routes, for `node` mode.
+
+Each of the node's addresses has a private stand-in on the job's link, and the namespace translates between the two.
+So the node routes, counts and restricts the job as it does one behind NAT. The uplink's name goes to the job's end
+of the link. Any other interface that has an address is a macvlan on that, and one without is an IFB device.
+"""
+
+import errno
+import socket
+import struct
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass
+from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
+from pathlib import Path
+
+from ..errors import explained
+from ..kernel.system import read_small, try_write
+from . import links, namespaces, netlink, nftables, own_name, routing, sysctls
+from .links import Link
+from .nftables import chain
+
+RTM_GETADDR, RTM_GETROUTE = 22, 26
+RTA_MULTIPATH = 9
+IFA_F_DADFAILED = 0x08
+MAX_ADDRESSES = 32
+_MAX_ROUTES = 256
+_LEAVING_MARK = "0x63646e02"
+_TRANSPORT = "meta l4proto { tcp, udp }"
+
+Address = IPv4Interface | IPv6Interface
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    mac: str | None  # None unless it is Ethernet's kind
+    mtu: int
+    is_up: bool
+    addresses: tuple[Address, ...]
+
+    @property
+    def routable(self) -> list[Address]:
+        return [one for one in self.addresses if not one.ip.is_loopback and (one.version == 4 or not one.is_link_local)]
+
+
+@dataclass(frozen=True)
+class Route:
+    destination: Address
+    interface: str
+    source: str | None
+    metric: int
+
+
+@dataclass(frozen=True)
+class View:
+    interfaces: tuple[Interface, ...]  # the uplink first
+    routes: tuple[Route, ...]
+
+    def wearers(self, *, ipv6: bool) -> dict[str, str]:
+        """Map each address that a job is to have to the MAC address of the job's interface that receives for it."""
+        macs = self.macs()
+        found = ((one, macs[each.name]) for each in self.interfaces for one in each.routable)
+        return dict([(str(one.ip), mac) for one, mac in found if ipv6 or one.version == 4][:MAX_ADDRESSES])
+
+    def macs(self) -> dict[str, str]:
+        """Return the MAC address of each interface that carries traffic. Those must differ, unlike a VLAN's."""
+        macs: dict[str, str] = {}
+        for each in (each for each in self.interfaces if each.name != "lo" and (each.routable or not macs)):
+            is_usable = each.mac and each.mac not in macs.values()
+            macs[each.name] = str(each.mac) if is_usable else f"02:63:64:6e:01:{len(macs) % 256:02x}"
+        return macs | {"lo": next(iter(macs.values()))}
+
+
+def survey(uplink: str | None, left_out: Container[str]) -> View:
+    names = {index: name for index, name in socket.if_nameindex() if not name.startswith(links.OUR_PREFIXES)}
+    addresses: dict[int, list[Address]] = {}
+    for _, body in netlink.dump(socket.NETLINK_ROUTE, RTM_GETADDR, bytes(8)):
+        _, length, flags, _, index = struct.unpack_from("=4BI", body)
+        if index in names and not flags & IFA_F_DADFAILED:
+            fields = netlink.attributes(body[8:])
+            own = ip_address(fields.get(routing.IFA_LOCAL) or fields[routing.IFA_ADDRESS])
+            addresses.setdefault(index, []).append(ip_interface(f"{own}/{length}"))
+    interfaces = [_describe(name, addresses.get(index, ())) for index, name in names.items() if name not in left_out]
+    interfaces = [each for each in interfaces if each.routable or not each.name.startswith("veth")]  # containers'
+    interfaces.sort(key=lambda each: (each.name == "lo", each.name != uplink, not each.routable))
+    if not interfaces[1:]:
+        interfaces.insert(0, Interface(links.JOB_NAME, None, 0, True, ()))
+    routes = sorted(_routes(names, addresses), key=lambda route: route.destination.network.prefixlen)
+    return View(tuple(interfaces), tuple(routes[:_MAX_ROUTES]))
+
+
+def _describe(name: str, addresses: Sequence[Address]) -> Interface:
+    mtu, flags = (int(read_small(f"/sys/class/net/{name}/{file}") or "0", 0) for file in ("mtu", "flags"))
+    return Interface(name, links.mac_of(name), mtu, bool(flags & routing.IFF_UP), tuple(addresses))
+
+
+def _routes(names: dict[int, str], addresses: dict[int, list[Address]]) -> Iterator[Route]:
+    """Yield the main table's routes, each with the source address that the node would choose if it names none."""
+    for family, anywhere in ((socket.AF_INET, bytes(4)), (socket.AF_INET6, bytes(16))):
+        for _, body in netlink.dump(socket.NETLINK_ROUTE, RTM_GETROUTE, struct.pack("B11x", family)):
+            if (body[0], body[4], body[7]) != (family, routing.RT_TABLE_MAIN, routing.RTN_UNICAST):
+                continue
+            fields = netlink.attributes(body[12:])
+            (index,) = struct.unpack("=i", fields.get(routing.RTA_OIF) or fields.get(RTA_MULTIPATH, bytes(8))[4:8])
+            if index not in names:
+                continue
+            destination = ip_interface(f"{ip_address(fields.get(routing.RTA_DST, anywhere))}/{body[1]}")
+            sources = [ip_address(fields[routing.RTA_PREFSRC])] if routing.RTA_PREFSRC in fields else []
+            if family == socket.AF_INET and (gateway := fields.get(routing.RTA_GATEWAY)):
+                sources += [one.ip for one in addresses.get(index, ()) if ip_address(gateway) in one.network]
+            if family == socket.AF_INET or not destination.is_link_local:
+                (metric,) = struct.unpack("=I", fields.get(routing.RTA_PRIORITY, bytes(4)))
+                yield Route(destination, names[index], str(sources[0]) if sources else None, metric)
+
+
+def furnish(namespace: Path, link: Link, view: View) -> None:
+    """Set up a namespace that has only the job's end of its link."""
+    with explained("cannot give the job the node's addresses"):
+        sysctls.inherit(namespace)
+        with namespaces.inside(namespace):
+            macs, worn = view.macs(), {each.address for each in link.stand_ins}
+            has_ipv6 = any(":" in address for address in worn)
+            for interface in view.interfaces:
+                _add_interface(interface, link, macs.get(interface.name), worn, has_ipv6=has_ipv6)
+            carriers = {each.name for each in view.interfaces if each.name in macs and each.is_up} - {"lo"}
+            for route in view.routes:
+                if (has_ipv6 or route.destination.version == 4) and route.source in (None, *worn):
+                    _add_route(route, route.interface if route.interface in carriers else link.job_name)
+            nftables.run("".join(_rules(link, version) for version in nftables.FAMILIES))
+
+
+def _add_interface(interface: Interface, link: Link, mac: str | None, worn: set[str], *, has_ipv6: bool) -> None:
+    name = interface.name
+    if name not in ("lo", link.job_name):
+        parent, mtu = socket.if_nametoindex(link.job_name), min(interface.mtu, link.mtu)
+        request = routing.add_macvlan(name, mac, mtu, parent) if mac else routing.add_ifb(name, interface.mtu)
+        links.change(request, *[routing.set_mac(name, str(interface.mac))] * bool(interface.mac and not mac))
+    index, addresses = socket.if_nametoindex(name), interface.routable
+    if name != "lo":
+        links.silence_ipv6(name, enabled=has_ipv6)
+        addresses = [one for one in interface.addresses if has_ipv6 or one.version == 4]
+        # Packets from the node and its other jobs have one of the job's own addresses as their source.
+        for setting, value in (("accept_local", "1"), ("rp_filter", "2")):
+            try_write(f"{sysctls.ROOT}/ipv4/conf/{name}/{setting}", value)
+    requests = [routing.set_state(name, up=interface.is_up or name == link.job_name)]
+    for one in (one for one in addresses if str(one.ip) in worn or one not in interface.routable):
+        requests.append(routing.add_address(index, str(one.ip), one.network.prefixlen, with_route=False))
+    for gateway in (links.GATEWAY, links.GATEWAY6)[: 1 + has_ipv6] if mac and name != "lo" else ():
+        requests.append(routing.add_neighbour(index, gateway, links.HOST_MAC))
+    links.change(*requests)
+
+
+def _add_route(route: Route, interface: str) -> None:
+    gateway, index = own_name.GATEWAYS[route.destination.version], socket.if_nametoindex(interface)
+    request = routing.add_route(index, route.destination.network, gateway, route.source, route.metric)
+    links.change(request, tolerated=errno.EEXIST)  # two routes may differ only in their gateways
+
+
+def _rules(link: Link, version: int) -> str:
+    """Return the namespace's table for one IP version.
+
+    What the job sends to one of its addresses goes over its loopback untracked. If none of its sockets wants the
+    packet, it is meant for the node or another job: a copy leaves by the link, and is tracked and translated then.
+    """
+    ip, clamp = nftables.FAMILIES[version], own_name.clamp(version, link.mtu)
+    if not (pairs := [each for each in link.stand_ins if ip_address(each.address).version == version]):
+        return ""
+    own = f"{ip} daddr {{ {', '.join(each.address for each in pairs)} }}"
+    errors = "icmp type destination-unreachable" if version == 4 else "icmpv6 type destination-unreachable"
+    send = f'meta mark set {_LEAVING_MARK} dup to {own_name.GATEWAYS[version]} device "{link.job_name}" drop'
+    arriving = [f"iif != lo {clamp}", *(f"iif lo {own} {what} goto leaving" for what in (_TRANSPORT, errors))]
+    # Setting the zone is the one way to have an untracked packet tracked again.
+    sending = [f"meta mark {_LEAVING_MARK} ct zone set 0 accept", f"oif lo {own} notrack"]
+    outward = [
+        "oif lo accept",
+        f'oifname "{links.PREFIX}*" accept',  # to a container of the job's
+        f"snat to {ip} saddr map {_map((each.address, each.private) for each in pairs)}",
+        f"snat to {pairs[0].private}",
+    ]
+    inward = f"dnat to {ip} daddr map {_map((each.private, each.address) for each in pairs)}"
+    parts = [
+        chain("leaving", [own_name.WANTED, clamp, send]),
+        chain("arriving", arriving, "prerouting", -300),
+        chain("sending", sending, "output", -300),
+        chain("inward", [inward], "prerouting", -101, "nat"),
+        chain("outward", outward, "postrouting", 99, "nat"),
+    ]
+    return nftables.rewritten(ip, own_name.TABLE, parts)
+
+
+def _map(pairs: Iterator[tuple[str, str]]) -> str:
+    return "{ " + ", ".join(f"{key} : {value}" for key, value in pairs) + " }"

@@ -1,0 +1,154 @@
+"""Steers connections for the node's addresses to the jobs in `node` mode that listen for them.
+
+A connection's first packet passes the site's input rules as if it were for the node. If they accept it and no socket
+of the node's wants it, it goes round again by loopback, and is then translated to the job's stand-in address. The
+connection's later packets are simply forwarded. A job's own connections to the node take the same turn by loopback,
+so the site's rules see them as they would on a node without the plugin.
+
+A first packet for a port that the map lacks is withheld and shown to the daemon, which looks for a listener and sends
+the packet on. Only one is withheld for each connection, so without a daemon a refusal is merely late.
+"""
+
+import contextlib
+import socket
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from ipaddress import ip_address, ip_network
+
+from ..kernel.system import read_small, try_write
+from . import conntrack, netlink, nftables, own_name, sysctls
+from .links import NODE_MODE_GROUP
+from .nftables import chain
+
+TABLE = "condor_docker_net_ports"
+NFULNL_MSG_CONFIG = 4 << 8 | 1
+NFULA_CFG_CMD, NFULA_CFG_MODE, NFULNL_CFG_CMD_BIND, NFULNL_COPY_PACKET, NFULA_PAYLOAD = 1, 2, 1, 2, 9
+_LOG_GROUP = 0x6364
+_AGAIN_MARK = 0x63646E03
+_LAST = 2**31 - 2  # the priority just before conntrack confirms a connection
+_MAX_WITHHELD = 2048  # in two seconds; a port scan's further packets are refused unasked
+_CHECKSUM_AT: dict[int, int] = {socket.IPPROTO_TCP: 16, socket.IPPROTO_UDP: 6}
+
+Key = tuple[str, int, int]  # one of the node's addresses, a protocol and a port
+
+
+def render(routes: Mapping[Key, str], subnets: Iterable[str]) -> str:
+    """Return a table for each subnet's IP version. `routes` has the stand-in address for each key."""
+    return "".join(_table(routes, subnet) for subnet in subnets)
+
+
+def _table(routes: Mapping[Key, str], subnet: str) -> str:
+    version = ip_network(subnet).version
+    ip, kind, loopback = nftables.FAMILIES[version], f"ipv{version}_addr", "127.0.0.0/8" if version == 4 else "::1"
+    key = f"{ip} daddr . meta l4proto . th dport"
+    flow, key_type = f"{key} . {ip} saddr . th sport", f"{kind} . inet_proto . inet_service"
+    for_us = ["ct state != new accept", "ct status dnat accept", "fib daddr type != local accept"]
+    last = [
+        *for_us,
+        "meta l4proto != { tcp, udp } accept",
+        "tcp flags & (syn | ack) != syn accept",
+        f"{ip} daddr {loopback} accept",
+        own_name.WANTED,
+        f"iif != lo {key} @ports ct status & confirmed == 0 goto again",
+        f"{flow} @withheld accept",
+        f"add @withheld {{ {flow} }} log group {_LOG_GROUP} queue-threshold 1 drop",
+    ]
+    again = f"meta mark set {_AGAIN_MARK} dup to {loopback.replace('.0/8', '.1')} device lo drop"
+    as_node = f"{ip} saddr {subnet} snat to ct original {ip} daddr"
+    parts = [
+        f"map ports {{ type {key_type} : {kind}; }}",
+        f"set withheld {{ type {key_type} . {kind} . inet_service; flags dynamic, timeout; timeout 2s; "
+        f"size {_MAX_WITHHELD}; }}",
+        chain("again", [again]),
+        chain("first", [f"iifgroup != {NODE_MODE_GROUP} accept", *for_us, "goto again"], "input", -200),
+        chain("last", last, "input", _LAST),
+        # Translation is decided when a packet is first tracked, and only on arrival can we ask for a socket.
+        chain(
+            "sending",
+            [f"oif lo {key} @ports meta mark set {_AGAIN_MARK}", f"meta mark {_AGAIN_MARK} notrack"],
+            "output",
+            -300,
+        ),
+        chain("arriving", [f"iif lo meta mark {_AGAIN_MARK} meta mark set 0 ct zone set 0"], "prerouting", -300),
+        chain("inward", ["iif != lo accept", own_name.WANTED, f"dnat to {key} map @ports"], "prerouting", -99, "nat"),
+        chain("to_node", [f"iif lo {as_node}"], "input", 99, "nat"),
+        chain("to_job", [f"oifgroup {NODE_MODE_GROUP} {as_node}"], "postrouting", 99, "nat"),
+    ]
+    ours = sorted((key, to) for key, to in routes.items() if ip_address(to).version == version)
+    elements = ", ".join(f"{address} . {protocol:d} . {port:d} : {to}" for (address, protocol, port), to in ours)
+    filling = f"flush map {ip} {TABLE} ports\n" + f"add element {ip} {TABLE} ports {{ {elements} }}\n" * bool(ours)
+    return nftables.rewritten(ip, TABLE, parts) + filling
+
+
+def remove() -> None:
+    if TABLE in nftables.tables():
+        nftables.run("".join(nftables.deleted(family, TABLE) for family in nftables.FAMILIES.values()))
+
+
+def let_loopback_forward() -> None:
+    """Let packets that go round again pass the kernel's check of source addresses, which loopback normally skips."""
+    folder = f"{sysctls.ROOT}/ipv4/conf"
+    try_write(f"{folder}/lo/accept_local", "1")
+    if "1\n" in (read_small(f"{folder}/{name}/rp_filter") for name in ("all", "lo")):
+        try_write(f"{folder}/lo/rp_filter", "2")
+
+
+def withheld() -> socket.socket:
+    """Return a socket that receives the withheld packets; `packets` reads its messages."""
+    notices = netlink.subscribe(netlink.NETLINK_NETFILTER, 0)
+    body = struct.pack("!2xH", _LOG_GROUP) + netlink.attribute(NFULA_CFG_CMD, bytes([NFULNL_CFG_CMD_BIND]))
+    body += netlink.attribute(NFULA_CFG_MODE, struct.pack("!IBx", 0xFFFF, NFULNL_COPY_PACKET))
+    try:
+        netlink.change_on(notices, [(NFULNL_MSG_CONFIG, 0, body)])
+    except OSError:
+        notices.close()
+        raise
+    netlink.enlarge(notices)
+    return notices
+
+
+@dataclass(frozen=True)
+class Packet:
+    header: bytes
+    segment: bytes  # of TCP or UDP
+    protocol: int
+    source: conntrack.End
+    destination: conntrack.End
+
+    @property
+    def port(self) -> tuple[int, int]:
+        return self.protocol, self.destination.port
+
+    def repaired(self) -> bytes:
+        """Return the packet with its checksum, which the kernel leaves out of one that has crossed no wire."""
+        at = _CHECKSUM_AT[self.protocol]
+        before, after = self.segment[:at], self.segment[at + 2 :]
+        summed = self.source.address + self.destination.address + before + after + bytes(len(after) % 2)
+        checksum = 0xFFFF - (int.from_bytes(summed) + self.protocol + len(self.segment)) % 0xFFFF
+        return self.header + before + checksum.to_bytes(2) + after
+
+
+def packets(messages: bytes) -> list[Packet]:
+    found = []
+    for _, body in netlink.messages(messages):
+        if len(data := netlink.attributes(body[4:]).get(NFULA_PAYLOAD, b"")) < 28:
+            continue
+        if data[0] >> 4 == 4:
+            size, protocol, source, destination = 4 * (data[0] & 15), data[9], data[12:16], data[16:20]
+        else:
+            size, protocol, source, destination = 40, data[6], data[8:24], data[24:40]
+        if protocol in _CHECKSUM_AT and len(data) >= size + 8:
+            ends = map(conntrack.End, (source, destination), struct.unpack_from("!HH", data, size))
+            found.append(Packet(data[:size], data[size:], protocol, *ends))
+    return found
+
+
+def send_on(packet: Packet, *, to_job: bool) -> None:
+    """Send a withheld packet round again. If it came from the node, conntrack knows it as untranslated."""
+    if to_job:
+        conntrack.forget(packet.protocol, packet.source, packet.destination)
+    family = socket.AF_INET if len(packet.source.address) == 4 else socket.AF_INET6
+    with socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw, contextlib.suppress(OSError):
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _AGAIN_MARK)
+        raw.sendto(packet.repaired(), (str(ip_address(packet.destination.address)), 0))
