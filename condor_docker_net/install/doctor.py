@@ -17,7 +17,7 @@ from ..network import bridges, firewall, links, probe, uplink
 from ..schedulers.htcondor import conflicts
 from ..settings import knobs
 from ..wire import client
-from . import accounts, dropins, files, host, network_probe, pool_route, setup
+from . import accounts, dropins, files, host, network_probe, output_rules, pool_route, setup
 from .files import Host
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -118,6 +118,13 @@ def _network(this: Host) -> Findings:
             yield PROBLEM, f"the nftables chain {chain} drops forwarded packets; add {remedy} to it"
 
 
+def _firewall(this: Host) -> Findings:
+    if os.geteuid() != 0:
+        yield OK, "not checked, since only root can read the site's rules for outgoing traffic"
+        return
+    yield from ((WARNING, text) for text in output_rules.warnings(this.config))
+
+
 def _policy(this: Host) -> Findings:
     if not shutil.which("tc", path=PATH):
         yield PROBLEM, "tc is not installed, so no job can be held to its bandwidth; install iproute2 or iproute-tc"
@@ -174,6 +181,7 @@ _CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
     ("launcher", _launcher, "compiled, so nothing of a job's can keep it from starting"),
     ("namespaces", _namespaces, ""),
     ("network", _network, "the subnet is free, and nothing blocks forwarding"),
+    ("firewall", _firewall, "no rule for outgoing traffic needs to be restated for jobs"),
     ("policy", _policy, "bandwidth can be enforced, and any bridge is there"),
     ("hooks", _hooks, "only root can change the admin's hooks"),
     ("docker", _docker, ""),

@@ -16,7 +16,7 @@ from ..schedulers.htcondor import conflicts
 from ..settings import knobs
 from ..settings.config import Config
 from ..wire import client
-from . import accounts, dropins, files, host, node_drain
+from . import accounts, dropins, files, host, node_drain, output_rules
 from .files import File, Host
 
 _RESTART_SECONDS = 120
@@ -84,6 +84,7 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
         yield from _renew_daemon(restart=was_here and (moved or files.RELEASE in before))
         if _resources(this.config) != _resources(after):
             yield from _restart_startd()
+        yield from (f"warning: {text}" for text in output_rules.warnings(after))
         yield _check_node(after)
 
 
