@@ -11,7 +11,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("harness", "headers", "ways")
+pytest.register_assert_rewrite("harness", "headers", "peers", "ways")
 
 TESTS = Path(__file__).parent
 POOL_NAME = "DOCKER_NET_SANDBOX_NAME"
@@ -21,6 +21,7 @@ WORKER_POOLS = f"{os.environ.get(POOL_NAME) or 'test'}-{os.getpid()}-"
 
 def pytest_addoption(parser):
     parser.addoption("--pool", choices=("25", "23", "vm"), default="25", help="the sandbox that pool tests run on")
+    parser.addoption("--mode", choices=("nat", "node"), default="nat", help="DOCKER_NET_DEFAULT_MODE in tests/pool")
     parser.addoption("--soak-jobs", type=int, default=24, help="jobs in the fault run")
     parser.addoption("--soak-seed", type=int, default=1, help="seed of the fault run")
     parser.addoption("--real-time", action="store_true", help="default intervals in outages, and a cut of an hour")

@@ -37,6 +37,8 @@ def pass_on(namespace: Path, link: links.Link, node_addresses: Iterable[str]) ->
         parts = [
             chain("leaving", [WANTED, clamp(node.version, link.mtu), send]),
             chain("returning", [WANTED, f"{ip} saddr set {own}", WANTED, f"{ip} saddr set {node}"]),
+            # Never reached. The mere rule has the kernel put fragments together first, without tracking connections.
+            chain("whole", ["meta l4proto udp tproxy to :1"]),
             chain("sorting", sorting, "prerouting", -300),
         ]
         commands += nftables.rewritten(ip, TABLE, parts)

@@ -10,6 +10,7 @@ the packet on. Only one is withheld for each connection, so without a daemon a r
 """
 
 import contextlib
+import random
 import socket
 import struct
 from collections.abc import Iterable, Mapping
@@ -28,6 +29,7 @@ _LOG_GROUP = 0x6364
 _AGAIN_MARK = 0x63646E03
 _LAST = 2**31 - 2  # the priority just before conntrack confirms a connection
 _MAX_WITHHELD = 2048  # in two seconds; a port scan's further packets are refused unasked
+_PIECE = 1232  # bytes of an IPv6 fragment that fits any link
 _CHECKSUM_AT: dict[int, int] = {socket.IPPROTO_TCP: 16, socket.IPPROTO_UDP: 6}
 
 Key = tuple[str, int, int]  # one of the node's addresses, a protocol and a port
@@ -70,7 +72,8 @@ def _table(routes: Mapping[Key, str], subnet: str) -> str:
             "output",
             -300,
         ),
-        chain("arriving", [f"iif lo meta mark {_AGAIN_MARK} meta mark set 0 ct zone set 0"], "prerouting", -300),
+        # Setting the zone has an untracked packet tracked again. It must come before fragments are put together.
+        chain("arriving", [f"iif lo meta mark {_AGAIN_MARK} meta mark set 0 ct zone set 0"], "prerouting", -450),
         chain("inward", ["iif != lo accept", own_name.WANTED, f"dnat to {key} map @ports"], "prerouting", -99, "nat"),
         chain("to_node", [f"iif lo {as_node}"], "input", 99, "nat"),
         chain("to_job", [f"oifgroup {NODE_MODE_GROUP} {as_node}"], "postrouting", 99, "nat"),
@@ -120,13 +123,28 @@ class Packet:
     def port(self) -> tuple[int, int]:
         return self.protocol, self.destination.port
 
-    def repaired(self) -> bytes:
-        """Return the packet with its checksum, which the kernel leaves out of one that has crossed no wire."""
+    def pieces(self) -> list[bytes]:
+        """Return what to send. The packet may be too long for the job's link, and only IPv4 can be cut on the way."""
+        header, segment = self.header, self._checked()
+        if len(self.source.address) == 4:
+            return [header[:6] + bytes(2) + header[8:] + segment]  # without "don't fragment"
+        if len(segment) <= _PIECE:
+            return [header + segment]
+        identity, pieces = random.getrandbits(32), []
+        for start in range(0, len(segment), _PIECE):
+            data, has_more = segment[start : start + _PIECE], start + _PIECE < len(segment)
+            fragment = struct.pack("!BxHI", self.protocol, start | has_more, identity) + data
+            length = struct.pack("!HB", len(fragment), socket.IPPROTO_FRAGMENT)
+            pieces.append(header[:4] + length + header[7:] + fragment)
+        return pieces
+
+    def _checked(self) -> bytes:
+        """Return the segment with its checksum, which the kernel leaves out of one that has crossed no wire."""
         at = _CHECKSUM_AT[self.protocol]
         before, after = self.segment[:at], self.segment[at + 2 :]
         summed = self.source.address + self.destination.address + before + after + bytes(len(after) % 2)
         checksum = 0xFFFF - (int.from_bytes(summed) + self.protocol + len(self.segment)) % 0xFFFF
-        return self.header + before + checksum.to_bytes(2) + after
+        return before + checksum.to_bytes(2) + after
 
 
 def packets(messages: bytes) -> list[Packet]:
@@ -151,4 +169,5 @@ def send_on(packet: Packet, *, to_job: bool) -> None:
     family = socket.AF_INET if len(packet.source.address) == 4 else socket.AF_INET6
     with socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw, contextlib.suppress(OSError):
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _AGAIN_MARK)
-        raw.sendto(packet.repaired(), (str(ip_address(packet.destination.address)), 0))
+        for piece in packet.pieces():
+            raw.sendto(piece, (str(ip_address(packet.destination.address)), 0))

@@ -1,3 +1,4 @@
+import contextlib
 import subprocess
 
 import pytest
@@ -19,7 +20,10 @@ def running_pool(request):
         pool.sh(f"mkdir -p {GUEST}; tar -xC {GUEST} --no-same-owner; chmod -R a+rX {GUEST}", stdin=files)
         pool.wait_healthy()
         pool.start_far_server()
-        yield pool
+        pool.mode = request.config.getoption("--mode")
+        in_mode = pool.configured(f"DOCKER_NET_DEFAULT_MODE = {pool.mode}", name="57-mode")
+        with contextlib.nullcontext() if pool.mode == "nat" else in_mode:
+            yield pool
     finally:
         pool.disconnect()
         if not was_up:

@@ -89,6 +89,7 @@ def _flattened(entry):
 class Pool:
     def __init__(self, kind):
         self.kind = kind
+        self.mode = "nat"  # of a vanilla job that asks for nothing
         self.is_vm = kind == "vm"
         self.patience = 600 if self.is_vm else 120
         self._agents = {}

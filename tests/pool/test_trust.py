@@ -198,4 +198,7 @@ ip -n far route add 203.0.113.0/24 via 192.0.2.1; iptables -P FORWARD ACCEPT"""
         pool.sh("sysctl net.ipv4.ip_forward=0")
         pool.reconfig()
         assert pool.sh("sysctl -n net.ipv4.ip_forward") == "1\n" and pool.attempt(call).returncode
+        pool.sh("ip link set eth1 down; ip link set eth1 name later1; ip link set later1 up")  # as if it were new
+        assert pool.attempt(call).returncode
+        pool.sh("ip link set later1 down; ip link set later1 name eth1")
         assert_carried(pool.run(get(MB))["NetworkIn"], MB)
