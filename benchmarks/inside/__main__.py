@@ -14,6 +14,7 @@ PARTS = {
     "docker": starting.docker_stream,
     "burst": starting.burst,
     "accuracy": accuracy.compare,
+    "modes": crowd.modes,
     "crowd": crowd.watching,
     "scale": crowd.scale,  # last, as it leaves the node full
 }

@@ -34,6 +34,15 @@ for _ in range(3000):
     times.append(time.perf_counter() - began)
 print(1e6 * statistics.median(times))
 """
+_SHORT_CONNECTIONS = f"""
+import socket, time
+began = time.perf_counter()
+for _ in range(20_000):
+    with socket.create_connection(({FAR!r}, {PORT})) as connection:
+        connection.sendall(b"echo\\n.")
+        connection.recv(1)
+print(time.perf_counter() - began)
+"""
 
 
 def _speeds(places: dict[str, str], label: str) -> dict[str, float]:
@@ -77,6 +86,26 @@ def _docker_stats() -> float:
     child = subprocess.Popen(["docker", "stats", "--no-stream"], stdout=subprocess.DEVNULL)
     usage = os.wait4(child.pid, 0)[2]
     return usage.ru_utime + usage.ru_stime
+
+
+def modes() -> None:
+    """Throughput in each mode, and then a full node in node mode in which one job makes many connections."""
+    places = {"the host": "/proc/1/ns/net"}
+    for name in ("nat", "node mode"):
+        with pool.arm(name):
+            Jobs("sleep 3600").started()
+        (places[name],) = set(sh("ls /run/condor_docker_net/netns/*").split()) - set(places.values())
+    _speeds(places, "alone")
+    with pool.arm("node mode"):
+        Jobs("exec busybox nc -ll -p 0 -e true", CROWD - 1).started()
+    time.sleep(INTERVAL)
+    tell(f"the daemon with {CROWD} jobs that listen", _share_of_core(lambda: [pool.daemon()]), "% of a core")
+    for name, namespace in places.items():
+        seconds = float(sh(f"nsenter --net={namespace} {sys.executable} -", _SHORT_CONNECTIONS))
+        print(f"  {'20,000 short connections to one server among them: ' + name:62} {seconds:.1f} s")
+    gaps = {job["DockerNetGaps"] for job in json.loads(sh("condor_docker_net status --json"))}
+    print(f"  their gaps: {sorted(gaps)}")
+    pool.settle()
 
 
 def watching() -> None:

@@ -27,6 +27,7 @@ STARTER_UPDATE_INTERVAL = 300
 SHADOW_QUEUE_UPDATE_INTERVAL = 900
 PERIODIC_EXPR_INTERVAL = 60
 DOCKER_NET_UPDATE_INTERVAL =
+DOCKER_NET_DEFAULT_MODE = TARGET.BenchmarkMode
 DEFAULT_USERLOG_FORMAT_OPTIONS = ISO_DATE SUB_SECOND
 STARTER_DEBUG = D_SUB_SECOND
 MAX_STARTER_LOG = 100000000
@@ -60,9 +61,11 @@ def arm(name: str) -> Iterator[None]:
     dropins = list(CONFIG.glob("99-condor_docker_net-*")) if name == "stock" else []
     for path in dropins:
         path.rename(CONFIG / f".{path.name}")
+    Jobs.mode = "node" if name == "node mode" else "nat"
     try:
         yield
     finally:
+        Jobs.mode = "nat"
         for path in dropins:
             (CONFIG / f".{path.name}").rename(path)
 
@@ -86,6 +89,8 @@ def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
 
 
 class Jobs:
+    mode = "nat"
+
     def __init__(self, script: str, count: int = 1, docker: bool = False, cpus: int = 1) -> None:
         self.count = count
         self.folder = Path(f"/home/alice/bench{next(_numbers)}")
@@ -94,6 +99,7 @@ class Jobs:
         (self.folder / "job.sub").write_text(
             "executable = job.sh\nshould_transfer_files = yes\nlog = log\nrequest_memory = 128\nrequest_disk = 1024\n"
             + "universe = docker\ndocker_image = sandbox/busybox\n" * docker
+            + f'+BenchmarkMode = "{self.mode}"\n'
             + f"request_cpus = {cpus}\nqueue {count}\n"
         )
         submit = "chmod +x job.sh; chown -R alice .; runuser -u alice -- condor_submit -terse job.sub"

@@ -79,7 +79,7 @@ def path() -> None:
     peers: dict[str, Callable[[], tuple[float, float]]] = {"CNI bridge": _cni, "netavark": _netavark}
     sh("mkdir -p /run/netavark")
     for _ in range(ROUNDS + 1):
-        for arm in ("stock", "ours"):
+        for arm in ("stock", "ours", "node mode"):
             with pool.arm(arm):
                 Jobs("").span()
                 seen[arm].append(_starter_life())
@@ -91,17 +91,20 @@ def path() -> None:
             seen[name].append(up)
             seen[name + " and teardown"].append(up + down)
     log = Path("/var/log/condor_docker_net/daemon.log").read_text()
-    seen["connect"] = [
-        sum(map(float, re.findall(r"(?:namespace|link|ports) ([0-9.]+)", times)))
-        for times in re.findall(r"is set up, in ms: (.*namespace.*)", log)
+    connecting = [
+        sum(map(float, re.findall(r"(?:namespace|link|ports|listeners) ([0-9.]+)", times)))
+        for times in re.findall(r"is set up, in ms: (.*namespace.*)", log)[-2 * ROUNDS :]
     ]
+    seen["connect"], seen["connect in node mode"] = connecting[::2], connecting[1::2]
     warm = {name: values[-ROUNDS:] for name, values in seen.items()}
     ours = tell("connecting one namespace, in the daemon", warm["connect"], "ms")
+    tell("the same in node mode, for the node's only job", warm["connect in node mode"], "ms")
     setups = {name: tell(f"{name}, with NAT", warm[name], "ms") for name in peers}
     faster = min(setups, key=lambda name: setups[name])
     ratio(f"connecting, beside {faster}", ours / setups[faster], 0.2)
     stock = tell("a starter's life for an empty job: stock", warm["stock"], "ms")
     added = tell("the same: ours", warm["ours"], "ms") - stock
+    tell("the same: ours in node mode", warm["node mode"], "ms")
     both = tell(f"{faster}, set-up and teardown", warm[faster + " and teardown"], "ms")
     ratio(f"the {added:.0f} ms that we add, beside that", added / both, 0.6)
 

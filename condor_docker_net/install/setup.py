@@ -20,6 +20,10 @@ from . import accounts, dropins, files, host, node_drain, output_rules
 from .files import File, Host
 
 _RESTART_SECONDS = 120
+_NO_MODE = (
+    "DOCKER_NET_DEFAULT_MODE is not set, so vanilla jobs are behind NAT, where nobody can connect to them; "
+    "set it to node if jobs such as Dask's must be reached at the node's address, or to nat to keep them isolated"
+)
 
 
 def plan(this: Host, roles: set[str]) -> list[File]:
@@ -85,6 +89,8 @@ def apply(this: Host, roles: set[str]) -> Iterator[str]:
         if _resources(this.config) != _resources(after):
             yield from _restart_startd()
         yield from (f"warning: {text}" for text in output_rules.warnings(after))
+        if not any(after.site.get(name) for name in ("DOCKER_NET_MODE", "DOCKER_NET_DEFAULT_MODE")):
+            yield _NO_MODE
         yield _check_node(after)
 
 

@@ -147,6 +147,7 @@ def _add_interface(interface: Interface, link: Link, mac: str | None, worn: set[
         requests.append(routing.add_address(index, str(one.ip), one.network.prefixlen, with_route=False))
     for gateway in (links.GATEWAY, links.GATEWAY6)[: 1 + has_ipv6] if mac and name != "lo" else ():
         requests.append(routing.add_neighbour(index, gateway, links.HOST_MAC))
+        requests += [routing.add_host_route(index, gateway)] * (name == link.job_name)
     links.change(*requests)
 
 

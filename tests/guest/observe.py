@@ -86,6 +86,14 @@ for path in glob.glob("/proc/sys/net/**", recursive=True):
             seen[f"sysctl {name}"] = text(path).split()
 
 note("interfaces", lambda: sorted(name for _, name in socket.if_nameindex()))
+for name in os.listdir("/sys/class/net"):
+    if not name.startswith("cdn"):
+        note(f"MAC of {name}", lambda name=name: text(f"/sys/class/net/{name}/address"))
+listed = subprocess.check_output(["/usr/bin/busybox", "ip", "-o", "address"], text=True).splitlines()
+seen["addresses"] = sorted(row.split()[1:4] for row in listed)
+for address in ("192.0.2.2", "10.20.0.2", "2001:db8:1::2", "203.0.113.1", "192.0.2.1"):
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as unsent:
+        note(f"source for {address}", lambda s=unsent, to=address: s.connect((to, 9)) or s.getsockname()[0])
 note("routes", lambda: subprocess.check_output(["/usr/bin/busybox", "ip", "route"], text=True))
 note("name", lambda: (socket.gethostname(), socket.getfqdn()))
 for label, name in (("its host name", socket.gethostname()), ("localhost", "localhost"), ("another host", "far")):

@@ -34,7 +34,7 @@ def _answer(address, size):
     return address.removeprefix("::ffff:").encode().ljust(size)
 
 
-def call(kind, host, port, size=1, device=None, seconds=20):
+def call(kind, host, port, size=1, device=None, seconds=10):
     """Send so many bytes, once, and get as many back. Return the address that the other end saw, or what failed."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, KINDS[kind]) as client:
         client.settimeout(seconds)

@@ -45,7 +45,7 @@ assert len(s.makefile("rb").read()) == {10 * MB}""")
     jobs = [*paused_jobs(pool), connected]
     connected.scratch()
     pool.kill_daemon()
-    assert len({entry["NetworkAddress"] for entry in pool.status()}) == 3
+    assert len({entry["NetworkAddress"] for entry in pool.status()}) == {"nat": 3, "node": 2}[pool.mode]
     for job in jobs:
         job.resume()
         assert_carried(job.succeeded()["NetworkIn"], 10 * MB)

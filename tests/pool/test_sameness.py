@@ -32,15 +32,21 @@ def observe(pool, neighbour):
     return ad, {name: value for name, value in json.loads(text).items() if not name.endswith("STARTER_PID")}
 
 
-@pytest.mark.parametrize("way", ["privileged", "user", "host"])
+@pytest.mark.parametrize("way", ["privileged", "user", "host", "node"])
 def test_all_that_differs_is_in_the_table_and_all_in_the_table_differs(pool, way):
+    """Node mode is tried with the default way in."""
+    mode = "node" if way == "node" else "nat"
     pool.empty()
-    with pool.background("sleep 3600", user="alice") as neighbour, way_in(pool, way):
+    with (
+        pool.background("sleep 3600", user="alice") as neighbour,
+        pool.configured(f"DOCKER_NET_DEFAULT_MODE = {mode}"),
+        way_in(pool, "privileged" if way == "node" else way),
+    ):
         with stock_starters(pool):
             stock_ad, stock = observe(pool, neighbour)
         pool.empty()
         ad, ours = observe(pool, neighbour)
-    assert "NetworkMode" not in stock_ad and ad["NetworkMode"] == ("host" if way == "host" else "nat")
+    assert "NetworkMode" not in stock_ad and ad["NetworkMode"] == ("host" if way == "host" else mode)
     assert len(stock) > 300
 
     differences = {

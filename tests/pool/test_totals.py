@@ -23,7 +23,8 @@ def test_a_short_job_ends_with_exact_totals(pool, universe):
     assert ad["NetworkPacketsIn"] > 20 * MB / 65536 and ad["NetworkPacketsOut"] > 5 * MB / 65536
     assert ad["BlkioWrites"] >= 5
     assert (ad["DockerNetState"], ad["DockerNetRun"], ad["DockerNetGaps"]) == ("final", 1, "")
-    assert ad["NetworkMode"] == "nat" and ad["NetworkAddress"].startswith("198.18.")
+    mode = pool.mode if universe == "vanilla" else "nat"
+    assert ad["NetworkMode"] == mode and ad["NetworkAddress"].startswith({"nat": "198.18.", "node": "192.0.2.1"}[mode])
     assert ad["CumulativeNetworkIn"] == ad["NetworkIn"]
     assert not [name for name in ad if name.startswith("Chirp")]
     (row,) = job.records()

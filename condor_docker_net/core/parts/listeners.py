@@ -44,6 +44,7 @@ class Listeners(Part):
         if self.run.spec.mode != "node" or self.record.has_begun:
             return
         self._steering.parts[self.run.id] = self
+        self._steering.has_news.set()
         await self._steering.write()
         in_use = {port for _, port in await asyncio.to_thread(listeners.bound, None)}
         parts = self._steering.parts.values()
@@ -79,6 +80,7 @@ def holders(wanted: Mapping[str, Collection[Port]], before: Mapping[Port, str]) 
 class Steering:
     def __init__(self, node: Node) -> None:
         self.parts: dict[str, Listeners] = {}  # by run id, oldest first
+        self.has_news = asyncio.Event()  # of a part
         self._node, self._table = node, nftables.KeptTable(steering.TABLE)
         self._routes: dict[str, dict[steering.Key, str]] = {}  # by run id
         self._lock = asyncio.Lock()  # an older map must not be written after a newer one
@@ -89,7 +91,8 @@ class Steering:
         if not self.parts:
             await self.write()
         while not self.parts:
-            await asyncio.sleep(0.2)
+            self.has_news.clear()
+            await self.has_news.wait()
         with steering.withheld() as notices:
             took = 0.0
             while self.parts:
