@@ -32,10 +32,13 @@ def pass_on(namespace: Path, link: links.Link, node_addresses: Iterable[str]) ->
         sorting = [
             "meta l4proto != { tcp, udp } accept",
             f"iif lo {ip} daddr {own} goto leaving",
+            *[f"iif != lo ip saddr {links.GATEWAY} meta l4proto udp jump misnamed"] * (node.version == 4),
             f"iif != lo {ip} saddr {node} goto returning",
         ]
         parts = [
             chain("leaving", [WANTED, clamp(node.version, link.mtu), send]),
+            # A UDP server on all of the node's addresses answers from the one on the job's link.
+            chain("misnamed", [WANTED, f"{ip} saddr set {node}"]),
             chain("returning", [WANTED, f"{ip} saddr set {own}", WANTED, f"{ip} saddr set {node}"]),
             # Never reached. The mere rule has the kernel put fragments together first, without tracking connections.
             chain("whole", ["meta l4proto udp tproxy to :1"]),

@@ -43,17 +43,9 @@ class Abilities:
 ALL_WORKS = Abilities()
 
 
-def _no_bridge(settings: Settings, node: Abilities) -> str:
-    return f"isUndefined({settings.bridge.expression})" if node.bridge else "true"
-
-
-def _no_inbound(settings: Settings) -> str:
-    return f'member(toLower({settings.inbound.expression}), {{"false", "no", "off", "0"}})'
-
-
-def _mode(settings: Settings, node: Abilities) -> str:
+def _mode(settings: Settings) -> str:
     """Return the expression for a job's mode. A Docker job gets nat for node, as it has on a node without us."""
-    inbound = f'{_no_bridge(settings, node)} ? "node" : "bridge"'
+    inbound = f'isUndefined({settings.bridge.expression}) ? "node" : "bridge"'
     requested = (
         f'TARGET.JobUniverse =?= 11 ? "host" : {_WANTS_VLAN} ? "bridge" : {_WANTS_INBOUND} ? ({inbound}) : '
         f'{_WANTS_ISOLATION} ? "none" : {_IN_DOCKER} ? "nat" : (({settings.default_mode.expression}) ?: "nat")'
@@ -83,7 +75,9 @@ def _refusals(settings: Settings, node: Abilities) -> dict[str, str]:
         return f"member(MY.{_MODE}, {{{', '.join(map(classad2.quote, modes))}}})"
 
     vlan = f"int({settings.vlan.expression})"
-    no_bridge, no_ports, unbridged = _no_bridge(settings, node), _no_inbound(settings), ("nat", "node", "none", "host")
+    no_bridge = f"isUndefined({settings.bridge.expression})" if node.bridge else "true"
+    no_ports = f'member(toLower({settings.inbound.expression}), {{"false", "no", "off", "0"}})'
+    unbridged = "nat", "node", "none", "host"
     interface = {} if node.namespaces else {_INTERFACE: f"{node.no_namespace} && {_needs_interface(settings)}"}
     return interface | {
         "a bridge": f"{mode_is('bridge')} && {no_bridge}",
@@ -109,7 +103,7 @@ def for_machine_ad(settings: Settings, node: Abilities) -> str:
     """Return the attributes that START uses. A malformed request matches, so that its job is held with a reason."""
     serves = " && ".join(f"({needs}) =!= true" for needs in _refusals(settings, node).values())
     # condor_submit takes RequestedVLAN for a request of the resource "edVLAN", and requires the slot to have it.
-    return f"{_MODE} = {_mode(settings, node)}\n{SERVES} = {serves}\nedVLAN = TARGET.RequestedVLAN\n"
+    return f"{_MODE} = {_mode(settings)}\n{SERVES} = {serves}\nedVLAN = TARGET.RequestedVLAN\n"
 
 
 def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) -> tuple[str, Policy]:
@@ -136,7 +130,7 @@ def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) 
     _request(slot, ad, "RequestedVLAN", (int,), parsers.vlan)
     requested = _request(slot, ad, "RequestBandwidth", (int, float), parsers.rate)
     _, _, inbound = map(knob, ("mode", "default_mode", "inbound"))  # which names a knob that gives nonsense
-    slot[_MODE] = mode = parsers.one_of(*knobs.MODES)(str(ads.evaluate(_mode(settings, node), slot, ad)))
+    slot[_MODE] = mode = parsers.one_of(*knobs.MODES)(str(ads.evaluate(_mode(settings), slot, ad)))
     for what, needs in _refusals(settings, node).items():
         if ads.evaluate(needs, slot, ad) is True:
             raise CannotServe(f"this node does not offer the job {what}")

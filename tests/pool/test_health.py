@@ -215,7 +215,7 @@ def test_no_job_matches_while_a_later_file_replaces_start(pool):
 def test_a_slot_with_its_own_start_matches_only_jobs_that_the_node_will_take(pool, slots, name, text):
     with site_start(pool, name, text):
         unwanted = pool.submit("true", user="bob")
-        unserved = pool.submit("true", my_InboundConnectivity="true")
+        unserved = pool.submit("true", my_RequestedVLAN=10)
         with pool.daemon_down():
             pool.wait_problem("does not answer")
             assert_unmatched(pool, job := pool.submit(get(MB)))

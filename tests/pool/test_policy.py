@@ -182,7 +182,7 @@ def test_a_malformed_request_holds_only_its_job_and_one_we_cannot_serve_waits(po
         "TARGET.WantMode": {"my_WantMode": '"x\\"; y"'},
     }
     with pool.configured("DOCKER_NET_MODE = TARGET.WantMode"):
-        unserved = pool.submit("true", my_InboundConnectivity="true")
+        unserved = pool.submit("true", my_RequestedVLAN=10)
         jobs = {name: pool.submit("true", **commands) for name, commands in malformed.items()}
         assert pool.run("true", request_bandwidth=2.5)["NetworkBandwidth"] == 3
         for name, job in jobs.items():
