@@ -50,6 +50,12 @@ class NodeNetwork:
         return [self._node.settings.subnet, *[self.subnet6] * (self.gives_ipv6 or self.wears_ipv6)]
 
     @property
+    def own_addresses(self) -> tuple[str, ...]:
+        """The node's address in each IP version: the one that its name has, or else the uplink's."""
+        found = (*filter(None, [self.uplink.address]), *self.named)
+        return tuple({":" in address: address for address in found}.values())
+
+    @property
     def abilities(self) -> policy.Abilities:
         way = self.way_in
         return policy.Abilities("bridge" not in self._node.warnings, way.name != probe.HOST, way.docker_has_namespaces)
@@ -59,8 +65,8 @@ class NodeNetwork:
         settings = self._node.settings
         self.uplink = await asyncio.to_thread(uplink.survey)
         self._node.problems.set("subnet", "; ".join(self.uplink.clashes(settings.subnet, settings.subnet6)))
-        await self.ensure_firewall()
         self.named = await asyncio.to_thread(hostnames.own_addresses, self._node.config.site.get("FULL_HOSTNAME", ""))
+        await self.ensure_firewall()
 
     async def probe(self, unless_within: float = 0) -> None:
         """Try the ways in, unless that was done so many seconds ago and no sysctl has changed what is forbidden."""
@@ -95,7 +101,8 @@ class NodeNetwork:
             def apply() -> None:
                 families = ((f"ipv{net.version}", forwarding.ensure(f"ipv{net.version}")) for net in subnets)
                 routing = tuple((family, names) for family, names in families if names is not None)
-                if self.firewall.ensure(firewall.Plan(ours, routing, published, bridges.all_names() * bool(routing))):
+                bridged = bridges.all_names() if routing else ()
+                if self.firewall.ensure(firewall.Plan(ours, routing, published, bridged, self.own_addresses)):
                     log.info("firewall rules applied")
                 for subnet in subnets:
                     iptables.ensure("iptables" if subnet.version == 4 else "ip6tables", bool(self.bridges))

@@ -5,7 +5,8 @@ on either kind of bridge. A job that needs none of this has no table.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from ipaddress import collapse_addresses, ip_network
+from dataclasses import replace
+from ipaddress import collapse_addresses, ip_address, ip_network
 from itertools import pairwise
 
 from ..values import Policy, Rule
@@ -47,7 +48,26 @@ def delete(name: str) -> None:
     nftables.run(nftables.deleted("netdev", name))
 
 
+def _around(address: str, networks: Iterable[str]) -> list[int]:
+    """Return the prefix lengths of those networks that have the address."""
+    return [network.prefixlen for network in map(ip_network, networks) if ip_address(address) in network]
+
+
+def _as_for_node(link: Link, policy: Policy) -> Policy:
+    """Return the policy with the job's own address wherever it has the node's, since on the link that means the node."""
+    for own, node in link.meant_for_node.items():
+        covering = [replace(rule, networks=(own,)) for rule in policy.egress if _around(node, rule.networks)]
+        lengths = {name: max(found) for name, nets in policy.classes.items() if (found := _around(node, nets))}
+        classes = dict(policy.classes)
+        if lengths:
+            classes[max(lengths, key=lengths.__getitem__)] += (own,)
+        rules = (*covering, Rule(True, (own,)), *policy.egress) if policy.egress else ()
+        policy = replace(policy, egress=rules, classes=classes)
+    return policy
+
+
 def render(link: Link, policy: Policy, used: int) -> str:
+    policy = _as_for_node(link, policy)
     counters = [DENIED, ASIDE_IN, ASIDE_OUT, OVER_IN, OVER_OUT, ALL_IN, ALL_OUT]
     counters += [f"{direction}_{name}" for name in policy.classes for direction in (ALL_IN, ALL_OUT)]
     sent = list(_counting(policy, ALL_OUT, "daddr", OVER_OUT))

@@ -26,6 +26,7 @@ class Plan:
     routing: tuple[tuple[str, tuple[str, ...]], ...]  # by family that we made forward: the only interfaces that may
     published: tuple[tuple[int, str, int], ...]  # the node's TCP port, the job's address, the job's port
     bridges: tuple[str, ...] = ()  # with br_netfilter, traffic across these passes the forward chain too
+    node_addresses: tuple[str, ...] = ()  # one for each IP version, for what a job sends to its own address
 
 
 def render(plan: Plan) -> str:
@@ -43,7 +44,7 @@ def render(plan: Plan) -> str:
         f"oifname {_JOBS} drop",
         # An invalid packet is not translated, and would leave with the job's private address.
         f"iifname {_JOBS} ct state invalid drop",
-        *(f"{'ip6' if ':' in subnet else 'ip'} daddr {subnet} drop" for subnet in plan.subnets),
+        *(f"{_header(subnet)} daddr {subnet} drop" for subnet in plan.subnets),
     ]
     forward += [f"iifname {name} oifname {name} accept" for name in _quoted(plan.bridges)]
     for family, names in plan.routing:
@@ -52,14 +53,24 @@ def render(plan: Plan) -> str:
     elements = ", ".join(f"{port:d} : {address} . {inner:d}" for port, address, inner in plan.published)
     publish = "ip daddr != 127.0.0.0/8 fib daddr type local dnat ip to tcp dport map @published"
     filling = f"elements = {{ {elements} }}" if elements else ""
+    node = {_header(address): address for address in plan.node_addresses}
+    to_node = [
+        f"iifname {_JOBS} {ip} daddr {subnet} fib daddr . iif oif exists dnat {ip} to {node[ip]}"
+        for subnet in plan.subnets
+        if (ip := _header(subnet)) in node
+    ]
     parts = [
         f"map published {{ type inet_service : ipv4_addr . inet_service; {filling} }}",
         chain("guards", guards, "prerouting", -300),
-        chain("inbound", [publish], "prerouting", -100, "nat"),
+        chain("inbound", [publish, *to_node], "prerouting", -100, "nat"),
         chain("isolation", forward, "forward"),
         chain("outbound", [f"iifname {_JOBS} masquerade"], "postrouting", 100, "nat"),
     ]
     return nftables.deleted("inet", TABLE) + nftables.rewritten("inet", TABLE, parts)
+
+
+def _header(address: str) -> str:
+    return "ip6" if ":" in address else "ip"
 
 
 def _quoted(interfaces: Iterable[str]) -> list[str]:

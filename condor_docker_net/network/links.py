@@ -60,6 +60,13 @@ class Link:
     vlan: int | None = None
     job_name: str = JOB_NAME
     stand_ins: tuple[StandIn, ...] = ()
+    node_addresses: tuple[str, ...] = ()  # under NAT, those that a vanilla job reaches through its own
+
+    @property
+    def meant_for_node(self) -> dict[str, str]:
+        """The node's address for each of the job's own that leads there."""
+        pairs = ((self.address6 if ":" in node else self.address, node) for node in self.node_addresses)
+        return {own: node for own, node in pairs if own}
 
     @property
     def neighbours(self) -> dict[str, str]:
@@ -126,6 +133,9 @@ def create(link: Link, alias: str, namespace: Path | None, name_there: str | Non
             requests += (routing.add_host_route(index, other) for other in link.neighbours if other != link.address)
             requests += (routing.add_neighbour(index, *neighbour) for neighbour in link.neighbours.items())
         change(*requests)
+        # Or a UDP server on all of the node's addresses would answer from the gateway's, which the job did not call.
+        if node := link.meant_for_node.get(link.address):
+            change(routing.prefer_source(index, link.address, node), tolerated=errno.EINVAL)
 
 
 def ensure_ifb(link: Link) -> None:

@@ -92,6 +92,12 @@ def add_host_route(index: int, host: str) -> Request:
     return _route(index, _family(host), 8 * len(packed), RT_SCOPE_LINK, attribute(RTA_DST, packed))
 
 
+def prefer_source(index: int, host: str, source: str) -> Request:
+    """ip route prepend HOST dev INDEX src SOURCE"""
+    kind, _, body = add_host_route(index, host)
+    return kind, NLM_F_CREATE, body + attribute(RTA_PREFSRC, ip_address(source).packed)
+
+
 def add_default_route(index: int, gateway: str) -> Request:
     """ip route add default via GATEWAY dev INDEX"""
     return _route(index, _family(gateway), 0, RT_SCOPE_UNIVERSE, attribute(RTA_GATEWAY, ip_address(gateway).packed))

@@ -17,7 +17,7 @@ def mode(request, pool):
         yield request.param
 
 
-def test_a_job_reaches_its_node_and_itself_by_the_nodes_name_and_has_its_mac_address(pool, mode):
+def test_a_job_reaches_its_node_and_itself_by_the_nodes_name_and_has_its_mac_address(pool, mode, either_way_in):
     calls = f"""[
         [call('tcp', name, 3128, {5 * MB}), call('udp', name, 3128, 5000)],
         [call(kind, name, listen(kind, 0, name), 5000) for kind in KINDS],
@@ -31,10 +31,12 @@ def test_a_job_reaches_its_node_and_itself_by_the_nodes_name_and_has_its_mac_add
     assert_carried(ad["NetworkIn"], 5 * MB + 5000)
 
 
-def test_the_nodes_name_is_no_way_round_the_egress_rules(pool, mode):
-    with host_serving(pool, "listen('tcp', 3128)"), pool.configured(f"DOCKER_NET_EGRESS = deny {NODE}"):
-        seen, ad = in_job(pool, "call('tcp', socket.gethostname(), 3128)")
-    assert (seen, ad["NetworkDeniedPackets"]) == (REFUSED, 1)
+def test_the_nodes_name_is_the_node_to_egress_rules_and_classes(pool, mode):
+    knobs = f"DOCKER_NET_EGRESS = deny here tcp 3128\nDOCKER_NET_CLASSES = here\nDOCKER_NET_CLASS_HERE = {NODE}"
+    with host_serving(pool, "listen('tcp', 3128), listen('tcp', 3129)"), pool.configured(knobs):
+        seen, ad = in_job(pool, f"[call('tcp', socket.gethostname(), port, {MB}) for port in (3128, 3129)]")
+    assert (seen, ad["NetworkDeniedPackets"]) == ([REFUSED, ad["NetworkAddress"]], 1)
+    assert ad["NetworkOut_here"] > MB and ad["NetworkIn_here"] > MB and ad["NetworkOut_outside"] < 2000
 
 
 def test_answers_come_after_a_silence_that_is_longer_than_the_nodes_timeouts(pool, mode):

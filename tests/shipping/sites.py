@@ -95,8 +95,8 @@ def accounted(ap, job, source="node"):
     return ap.wait(f"job {job.id} in the ledger", probe)
 
 
-def top(ap, options=""):
-    return json.loads(ap.sh(f"condor_docker_net top --pool --json {options}", user="bob"))
+def top(ap, options="", user="bob"):
+    return json.loads(ap.sh(f"condor_docker_net top --pool --json {options}", user=user))
 
 
 def on_node(ep, job):

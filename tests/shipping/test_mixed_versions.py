@@ -43,7 +43,7 @@ def test_totals_take_htcondors_route_and_doctor_names_the_host_that_is_behind(ho
     job = ap.submit(get(2 * MB) + PAUSE + get(3 * MB))
     assert job.received(2 * MB)["CumulativeNetworkIn"] >= 2 * MB  # which only the shadow writes
     ep.sh("condor_reconfig -startd")  # or it would send its slot ads in five minutes
-    row = new.wait("top", lambda: next((row for row in top(new) if (row["NetworkIn"] or 0) >= 2 * MB), None))
+    (row,) = new.wait("top", lambda: [row for row in top(new, user="root") if (row["NetworkIn"] or 0) >= 2 * MB])
     assert (row["DockerNetJob"], row["Owner"], row["Silent"]) == (job.id, "alice", False)
     name = "pool" if behind == "node" else "far"
     new.wait("doctor", lambda: f"the {behind} {name}; it needs this release" in pool_warnings(new))

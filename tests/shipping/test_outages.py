@@ -57,7 +57,7 @@ def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts, request
     job.received(MB // 10)
     (row,) = top(ap)
     request.addfinalizer(lambda: ep.sh(f"{PYTHON} -", stdin=withdrawal("liar", "garbled")))
-    ep.sh(f"{PYTHON} - '{json.dumps(row)}'", stdin=FORGE.encode())
+    ep.sh(lie := f"{PYTHON} - '{json.dumps(row)}'", stdin=FORGE.encode())
     ap.wait("the complaint", lambda: "'garbled' is ignored" in pool_warnings(ap))
     shown = []
 
@@ -74,6 +74,7 @@ def test_totals_never_fall_and_only_a_jobs_own_node_speaks_for_it(hosts, request
     again = job.wait("its next run", lambda ad: ad["DockerNetRun"] == 2 and ad.get("NetworkIn"))
     (first,) = accounted(ap, job, "ad+node")
     assert totals[-1] <= first["NetworkIn"] < 21 * MB and again["NetworkIn"] < first["NetworkIn"]
+    ep.sh(lie, stdin=FORGE.encode())  # the first may be stale by now
     ap.wait("the refusal", lambda: "refused liar's record" in ap.sh("cat /var/log/condor/DockerNetIngestLog"))
     ep.sh(f"{PYTHON} -", stdin=withdrawal("liar", "garbled"))
     assert ap.sh("condor_status -subsystem DockerNetNode -af Name").split() == ["pool"]

@@ -134,7 +134,7 @@ class Link(Part):
         if not link or link.bridge:
             return None
         if spec.mode != "node":
-            self.record.link = replace(link, mac=network.uplink.mac or link.mac)
+            self.record.link = replace(link, mac=network.uplink.mac or link.mac, node_addresses=network.own_addresses)
             return None
         lent = {name for names in spec.devices.values() for name in names}
         view = await asyncio.to_thread(node_view.survey, network.uplink.name, lent)
@@ -150,30 +150,28 @@ class Link(Part):
             await network.ensure_firewall()
         return view
 
-    def _node_addresses(self) -> list[str]:
-        """Return the node's address in each IP version: the one that its name has, or else the uplink's."""
-        found = (*filter(None, [self._network.uplink.address]), *self._network.named)
-        return list({":" in address: address for address in found}.values())
-
     def _furnish(self, namespace: Path, view: node_view.View | None) -> None:
         """Set up the job's end and its loopback, and write the /etc/hosts that it is to see, if that must differ."""
-        link, node = self.record.link, self._node_addresses()
+        link = self.record.link
         if link and view:
             node_view.furnish(namespace, link, view)
-            own = [] if self._network.named else node  # the job's loopback would lead to nobody else
+            own = (
+                [] if self._network.named else [*self._network.own_addresses]
+            )  # the job's loopback would lead to nobody else
         else:
             links.configure_inside(link, namespace)
-            has_ipv6 = any(":" in address for address in node)
-            own = [link.address, *[link.address6 or ""] * has_ipv6] if link else ["127.0.0.1"]
+            own = list(dict.fromkeys([link.address, *link.meant_for_node])) if link else ["127.0.0.1"]
         if own and Path("/etc/hosts").exists():
             hosts = hostnames.private_hosts(own, self.node.config.site.get("FULL_HOSTNAME", ""))
             replace_file(self.hosts_file, hosts, 0o644)
 
     async def _pass_on_to_node(self, namespace: Path, link: links.Link) -> None:
         try:
-            await asyncio.to_thread(own_name.pass_on, namespace, link, self._node_addresses())
+            await asyncio.to_thread(own_name.pass_on, namespace, link)
         except Error as error:
             self.node.warnings.set("own name", f"jobs reach this node by its address, but not by its name: {error}")
+        else:
+            self.node.warnings.set("own name", None)
 
     async def restore_policy(self) -> None:
         """Put the policy's table back after the node's rules were flushed."""
