@@ -14,7 +14,7 @@ MAIN_PATH := core and not slow
 apt_install = DEBIAN_FRONTEND=noninteractive flock /run/condor_docker_net-sandbox-apt.lock \
     sh -c 'apt-get update && apt-get install --yes --no-install-recommends $(1)'
 
-.PHONY: help demo test test-unit test-rest test-23 test-all test-real-time test-faults test-vm test-vm-all soak lint docs clean
+.PHONY: help demo test test-unit test-rest test-23 test-node-mode test-all test-real-time test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: bench benchmark-accounting benchmark-pool
 .PHONY: packages test-packages
 .NOTPARALLEL:
@@ -40,7 +40,10 @@ test-rest: packages  ## all on HTCondor 25 that `test` leaves out
 test-23: $(VENV)/ready  ## the main path on HTCondor 23, and two hosts at default intervals
 	$(SIDE_BY_SIDE) --pool=23 -m "core or route"
 
-test-all: test test-rest test-23  ## all that needs no virtual machine
+test-node-mode: $(VENV)/ready  ## totals, policy, recovery and the fault run again, with vanilla jobs in node mode
+	$(SIDE_BY_SIDE) --mode=node $(addprefix tests/pool/test_,totals.py policy.py recovery.py soak.py)
+
+test-all: test test-rest test-23 test-node-mode  ## all that needs no virtual machine
 
 test-real-time: $(VENV)/ready  ## the outages and mixed versions at default intervals, with a cut of an hour; CONDOR=23
 	$(PYTEST) --numprocesses 9 --real-time --pool=$(CONDOR) tests/shipping/test_outages.py tests/shipping/test_mixed_versions.py

@@ -54,7 +54,7 @@ def _around(address: str, networks: Iterable[str]) -> list[int]:
 
 
 def _as_for_node(link: Link, policy: Policy) -> Policy:
-    """Return the policy with the job's own address wherever it has the node's, since on the link that means the node."""
+    """Return the policy with the job's own address wherever it has the node's, which is what that leads to."""
     for own, node in link.meant_for_node.items():
         covering = [replace(rule, networks=(own,)) for rule in policy.egress if _around(node, rule.networks)]
         lengths = {name: max(found) for name, nets in policy.classes.items() if (found := _around(node, nets))}

@@ -2,6 +2,7 @@
 
 import json
 
+import dask_workers
 import pytest
 from harness import MB, assert_carried
 from peers import REFUSED, host_serving, in_job, on_host, serving
@@ -162,3 +163,20 @@ def test_who_gets_node_mode_and_may_be_reached(pool):
         _, port = serving(pool, "listen('tcp')")
         assert on_host(pool, f"call('tcp', '{NODE}', {port})", far=True) == REFUSED
         assert docker.succeeded()["NetworkMode"] == "nat"
+
+
+@pytest.mark.vm
+def test_under_firewalld_jobs_are_reached_at_open_ports_only_and_dask_runs(pool, tmp_path):
+    """Its default zone rejects what is not listed, and it checks the source addresses of IPv6 strictly."""
+    start = "systemctl start firewalld; firewall-cmd --add-port 1024-7001/tcp --add-port 1024-7001/udp"
+    with pool.changed(f"{start} --add-port 8888-65535/tcp --add-port 8888-65535/udp", "systemctl stop firewalld"):
+        serving(pool, "[listen(kind, 7002) for kind in KINDS]")
+        calls = f"[call(kind, at, 7002) for kind in KINDS for at in {[NODE, NODE6]}]"
+        assert set(on_host(pool, calls, far=True)) <= {"OSError", "PermissionError"}  # no route, or prohibited
+        assert on_host(pool, calls) == in_job(pool, calls)[0] == [NODE, NODE6] * 2
+        pool.empty()
+        test_what_a_job_listens_on_is_reached_from_everywhere_at_the_first_try(pool, "privileged")
+        test_a_port_is_reached_the_moment_that_it_is_open_and_only_at_its_own_address(pool)
+        test_a_job_uses_the_nodes_interfaces_by_name(pool)
+        dask_workers.install(pool, tmp_path)
+        dask_workers.assert_they_work_together(pool, pool)

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 
+import dask_workers
 import pytest
 from harness import CONFIG_D, HELD, MB, PAUSE, MiB, assert_carried, get, put, spike, write_direct
 from sites import accounted, on_node, top, two_hosts
@@ -163,6 +164,13 @@ def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
     runs = json.loads(ap.sh("condor_qacct -o alice -j --json", user="bob"))
     assert sum(int(line["NetworkIn"]) for line in lines) == int(total["NetworkIn"]) == sum(r["NetworkIn"] for r in runs)
     assert len(re.findall(r"^(alice|total) ", ap.sh(every_key, user="bob"), re.M | re.I)) == len(lines) + 1
+
+
+def test_dask_runs_unchanged_in_node_mode(hosts, tmp_path):
+    ep, ap = hosts
+    dask_workers.install(ap, tmp_path)
+    with ep.configured("DOCKER_NET_DEFAULT_MODE = node"):
+        dask_workers.assert_they_work_together(ep, ap)
 
 
 def test_the_collector_hears_at_once_that_a_node_closes_and_opens(hosts):

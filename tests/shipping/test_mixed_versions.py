@@ -5,7 +5,7 @@ from harness import CHECKOUT, MB, PAUSE, assert_carried, get
 from shipped import SHIPPED, VENV, copy_first_release, download_dependencies, pip, pip_install
 from sites import accounted, on_node, pool_warnings, set_pace, top, two_hosts
 
-pytestmark = [pytest.mark.slow, pytest.mark.route]
+pytestmark = pytest.mark.slow
 
 FIRST = "/opt/first"
 

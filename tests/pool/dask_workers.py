@@ -5,20 +5,17 @@ import platform
 import subprocess
 import sys
 
-import pytest
 from harness import MB, sandbox
-
-pytestmark = pytest.mark.slow
 
 DASK = "/opt/dask"
 PROGRAM = f"""
-import json, os
+import json, os, socket
 from dask_jobqueue import HTCondorCluster
 from distributed import Client
 
 cluster = HTCondorCluster(
     cores=1, memory="1GB", disk="1MB", nanny=False, death_timeout=900,
-    scheduler_options={{"host": "pool", "dashboard_address": None, "dashboard": False}},
+    scheduler_options={{"host": socket.gethostname(), "dashboard_address": None, "dashboard": False}},
     worker_extra_args=["--no-dashboard"], job_script_prologue=["export PYTHONPATH={DASK}"],
 )
 with cluster, Client(cluster) as client:
@@ -30,24 +27,23 @@ with cluster, Client(cluster) as client:
 """
 
 
-@pytest.fixture(scope="module")
-def dask(running_pool, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dask")
-    python = running_pool.sh("python3 -c 'import platform; print(platform.python_version())'").strip()
+def install(pool, folder):
+    """Where both hosts see it."""
+    python = pool.sh("python3 -c 'import platform; print(platform.python_version())'").strip()
     platforms = (f"--platform=manylinux{tag}_{platform.machine()}" for tag in ("2014", "_2_17", "_2_28", "_2_34"))
     target = "--target", folder, "--no-compile", "--only-binary=:all:", f"--python-version={python}", *platforms
     subprocess.run([sys.executable, "-m", "pip", "--quiet", "install", *target, "dask-jobqueue"], check=True)
     with subprocess.Popen(["tar", "-cC", folder, "--exclude=tests", "."], stdout=subprocess.PIPE) as packer:
-        unpack = f"mkdir -p {DASK}; tar -xC {DASK}; chown -R alice {DASK}"  # so that the workers find the bytecode
+        unpack = f"mkdir -p {DASK}; tar -xC {DASK}; chown -R alice {DASK}"  # who then writes the bytecode
         sandbox("exec", "--", "sh", "-ec", unpack, stdin=packer.stdout, check=True)
 
 
-def test_dask_workers_are_reached_by_their_scheduler_and_by_each_other(pool, dask):
-    with pool.configured("DOCKER_NET_DEFAULT_MODE = node"):
-        pool.write("/home/alice/compute.py", PROGRAM, user="alice")
-        workers, length = json.loads(pool.sh(f"PYTHONPATH={DASK} python3 compute.py", user="alice"))
-        pool.empty()
+def assert_they_work_together(ep, ap):
+    """The scheduler runs on the access point, and one worker fetches 20 MB from the other."""
+    began = ep.sh("date +%s")
+    ap.write("/home/alice/compute.py", PROGRAM, user="alice")
+    workers, length = json.loads(ap.sh(f"PYTHONPATH={DASK} python3 compute.py", user="alice"))
     assert [worker.rpartition(":")[0] for worker in workers] == ["tcp://192.0.2.1"] * 2 and length == 20 * MB
-    runs = pool.wait("both records", lambda: (rows := pool.ledger("mode = 'node'")[-2:])[1:] and rows)
+    runs = ep.wait("both records", lambda: (rows := ep.ledger(f"started >= {began}"))[1:] and rows)
     moved = sorted((run["network_in"] // (20 * MB), run["network_out"] // (20 * MB)) for run in runs)
     assert moved == [(0, 1), (1, 0)]
