@@ -13,6 +13,7 @@ JOURNAL = RUNTIME / "journal"
 NAMESPACES = RUNTIME / "netns"
 HOSTS = RUNTIME / "hosts"
 CLOSED_INTERFACES = RUNTIME / "closed-interfaces.json"
+IPV6_WORN = RUNTIME / "ipv6-worn"  # a job in node mode has had an IPv6 address, which needs no default route
 CONNTRACK_UNCOUNTED = RUNTIME / "conntrack-uncounted"
 STAGE = Path(protocol.STAGE)
 PROXY_SOCKET = RUNTIME / "docker.sock"

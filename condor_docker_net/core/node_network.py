@@ -5,6 +5,7 @@ import math
 import time
 from ipaddress import IPv4Network, IPv6Network
 
+from .. import paths
 from ..docker import engine
 from ..errors import Error
 from ..logs import log
@@ -28,7 +29,6 @@ class NodeNetwork:
         self.bridges: set[str] = set()  # those that jobs have used
         self.last_address: dict[str | None, str] = {}  # the latest that was given out, by bridge; None for NAT
         self.named: tuple[str, ...] = ()  # the addresses to which the node's name resolves
-        self.wears_ipv6 = False  # a job in node mode has had an IPv6 address, which needs no default route
         self.has_stale_connections = True  # of runs that have been released
         self._node, self._limits = node, nftables.KeptTable(connection_limits.TABLE)
         self._firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one
@@ -47,7 +47,7 @@ class NodeNetwork:
     @property
     def subnets(self) -> list[IPv4Network | IPv6Network]:
         """Where the jobs' addresses come from, for each IP version that is in use."""
-        return [self._node.settings.subnet, *[self.subnet6] * (self.gives_ipv6 or self.wears_ipv6)]
+        return [self._node.settings.subnet, *[self.subnet6] * (self.gives_ipv6 or paths.IPV6_WORN.exists())]
 
     @property
     def own_addresses(self) -> tuple[str, ...]:
@@ -99,8 +99,9 @@ class NodeNetwork:
             ours = () if "subnet" in node.problems else tuple(map(str, subnets))
 
             def apply() -> None:
-                families = ((f"ipv{net.version}", forwarding.ensure(f"ipv{net.version}")) for net in subnets)
-                routing = tuple((family, names) for family, names in families if names is not None)
+                for subnet in subnets:
+                    forwarding.ensure(f"ipv{subnet.version}")
+                routing = forwarding.routing()
                 bridged = bridges.all_names() if routing else ()
                 if self.firewall.ensure(firewall.Plan(ours, routing, published, bridged, self.own_addresses)):
                     log.info("firewall rules applied")

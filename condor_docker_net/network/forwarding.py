@@ -12,14 +12,15 @@ _SYSCTL = Path("/proc/sys/net")
 _NOT_UPLINKS = ("docker", "br-")
 
 
-def ensure(family: str) -> tuple[str, ...] | None:
-    """Turn on forwarding for "ipv4" or "ipv6". Return the interfaces that may route, or None if the site had it on.
+def _noted() -> dict[str, list[str]]:
+    """Return, for each family that we turned on, the interfaces that did not forward then, and those that did."""
+    noted: dict[str, list[str]] = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
+    return noted
 
-    Those are the ones that forwarded before, and later bridges for containers or virtual machines. The firewall keeps
-    all others closed to each other, or the node would become a router between its networks.
-    """
-    closed: dict[str, list[str]] = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
-    conf = _SYSCTL / family / "conf"
+
+def ensure(family: str) -> None:
+    """Turn on forwarding for "ipv4" or "ipv6"."""
+    closed, conf = _noted(), _SYSCTL / family / "conf"
     if (conf / "all/forwarding").read_text().strip() == "0":
         interfaces = [path for path in conf.iterdir() if not run_id_of(path.name)]
         closed[family] = sorted(
@@ -37,15 +38,25 @@ def ensure(family: str) -> tuple[str, ...] | None:
             if (path / "accept_ra").read_text().strip() == "1":
                 (path / "accept_ra").write_text("2")
         (conf / "all/forwarding").write_text("1")
-    if family not in closed:
-        return None
-    private = {name for name in bridges.all_names() if bridges.is_private(name)} - set(closed[family])
-    return tuple(sorted(private.union(closed.get(f"{family} routing", ()))))
+
+
+def routing() -> tuple[tuple[str, tuple[str, ...]], ...]:
+    """Return each family in which we turned forwarding on, with the interfaces that may route.
+
+    Those are the ones that forwarded before, and later bridges for containers or virtual machines. The firewall keeps
+    all others closed to each other, or the node would become a router between its networks.
+    """
+    closed, private = _noted(), set(filter(bridges.is_private, bridges.all_names()))
+    return tuple(
+        (family, tuple(sorted(private.difference(closed[family]).union(closed.get(f"{family} routing", ())))))
+        for family in ("ipv4", "ipv6")
+        if family in closed
+    )
 
 
 def restore(family: str) -> list[str]:
     """Turn forwarding off if we turned it on, unless a newer interface such as docker0 may need it. Return those."""
-    closed = json.loads(CLOSED_INTERFACES.read_text()) if CLOSED_INTERFACES.exists() else {}
+    closed = _noted()
     if family not in closed:
         return []
     conf = _SYSCTL / family / "conf"

@@ -23,6 +23,8 @@ def running_pool(request):
         pool.mode = request.config.getoption("--mode")
         in_mode = pool.configured(f"DOCKER_NET_DEFAULT_MODE = {pool.mode}", name="57-mode")
         with contextlib.nullcontext() if pool.mode == "nat" else in_mode:
+            if pool.mode == "node":
+                pool.run("true")  # the first such job turns IPv6 on for good
             yield pool
     finally:
         pool.disconnect()

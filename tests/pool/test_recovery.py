@@ -115,10 +115,12 @@ def test_when_the_starter_is_killed_the_ledger_has_the_totals_and_the_job_is_gon
 
 
 def test_a_rerun_says_that_the_sums_lack_the_end_of_a_killed_run(pool):
-    job = pool.submit(get(MB) + PAUSE, job_lease_duration=20)
-    job.received(MB)
-    pool.sh(f"kill -9 {job.journal()['starter']}")
-    assert "the end of run 1" in job.wait("a second run", lambda ad: ad["DockerNetRun"] == 2)["DockerNetGaps"]
+    """Without edits, since the node's record could otherwise reach the ad before the next run, and leave no gap."""
+    with pool.configured("DOCKER_NET_EDIT_RATE = 0", setup=True):
+        job = pool.submit(get(MB) + PAUSE, job_lease_duration=20)
+        job.received(MB)
+        pool.sh(f"kill -9 {job.journal()['starter']}")
+        assert "the end of run 1" in job.wait("a second run", lambda ad: ad["DockerNetRun"] == 2)["DockerNetGaps"]
 
 
 def test_when_the_startd_is_killed_each_run_has_its_record(tidy_pool):

@@ -36,11 +36,9 @@ collector.advertise(pool_ads.of_node("garbled", [], {}, {}) | {"Jobs": "AAAA"})
 def running_hosts(request):
     with two_hosts(request) as (ep, ap):
         set_pace(request, ap, ep)
-        interval, told = (
-            "condor_config_val SHADOW_QUEUE_UPDATE_INTERVAL",
-            "condor_status -subsystem DockerNetAccessPoint -af ShadowSeconds",
-        )
-        ap.wait("the access point to tell its pace", lambda: ap.sh(told) == ap.sh(interval))
+        told = "condor_status -subsystem DockerNetAccessPoint -af ShadowSeconds"
+        seconds = "900" if request.config.getoption("--real-time") else "20"
+        ap.wait("the access point to tell its pace", lambda: ap.sh(told).strip() == seconds)
         yield ep, ap
 
 

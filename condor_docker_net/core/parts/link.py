@@ -74,7 +74,6 @@ class Link(Part):
         self._network = self.node.shared(NodeNetwork)
         if record.link:
             self._network.last_address[record.link.bridge] = record.link.address
-            self._network.wears_ipv6 |= bool(record.link.stand_ins and record.link.address6)
             self._network.bridges.update([record.link.bridge] if record.is_ready and record.link.bridge else [])
 
     @property
@@ -145,8 +144,8 @@ class Link(Part):
         name = view.interfaces[0].name
         self.record.link = replace(link, address6=address6, mac=view.macs()[name], job_name=name, stand_ins=stand_ins)
         self.run.save()
-        if address6 and not network.wears_ipv6:
-            network.wears_ipv6 = True
+        if address6 and not paths.IPV6_WORN.exists():
+            paths.IPV6_WORN.touch()
             await network.ensure_firewall()
         return view
 
