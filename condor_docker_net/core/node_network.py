@@ -35,6 +35,7 @@ class NodeNetwork:
         self._docker_lock = asyncio.Lock()  # or two first jobs would each make our Docker network
         self._forbidden: set[str] = set()  # the kinds of namespace that were, at the last probe
         self._probed = 0.0
+        self._routed: list[IPv4Network | IPv6Network] = []  # the subnets that the firewall has
 
     @property
     def gives_ipv6(self) -> bool:
@@ -85,6 +86,12 @@ class NodeNetwork:
         is_second_best = self._node.settings.enter == "auto" and self.way_in.name != probe.PRIVILEGED
         await self.probe(unless_within=1 if "namespaces" in self._node.problems else 30 if is_second_best else math.inf)
 
+    async def wear_ipv6(self) -> None:
+        """Route IPv6 from now on, for jobs in node mode. They have it even where the node has no default route."""
+        paths.IPV6_WORN.touch()
+        if self.subnet6 not in self._routed:
+            await self.ensure_firewall()
+
     async def ensure_docker_network(self) -> None:
         async with self._docker_lock:
             await asyncio.to_thread(engine.ensure_network)
@@ -118,6 +125,7 @@ class NodeNetwork:
                 node.problems.set("firewall", f"cannot set up NAT for jobs: {error}")
                 return
             node.problems.set("firewall", None)
+            self._routed = subnets
             try:
                 await asyncio.to_thread(apply_limits)
             except (Error, OSError) as error:

@@ -4,10 +4,13 @@ These rules have a table of their own, since replacing a table takes its timeout
 """
 
 import errno
+import socket
 import struct
+from collections.abc import Callable, Collection
+from ipaddress import IPv4Network, IPv6Network, ip_address
 
 from ..kernel.system import read_small
-from . import netlink, nftables
+from . import conntrack, netlink, nftables
 from .links import PREFIX
 from .nftables import chain
 
@@ -68,3 +71,14 @@ def refused(link: str) -> int:
             if netlink.nested(element, NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE).rstrip(b"\0") == link.encode():
                 return int.from_bytes(netlink.nested(element, NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS))
     return 0
+
+
+def forget_orphans(subnets: Collection[IPv4Network | IPv6Network], taken: Callable[[], set[str]]) -> None:
+    """Take the connections of addresses that no run has out of the kernel's table, where our timeouts keep them."""
+    flows = [flow for flow in conntrack.current() if flow.protocol in (socket.IPPROTO_TCP, socket.IPPROTO_UDP)]
+    held = taken()  # afterwards, so that it has every run that those flows can belong to
+    ends = map(ip_address, {end.address for flow in flows for end in (flow.caller, flow.callee)})
+    stale = {one.packed for one in ends if any(one in subnet for subnet in subnets) and str(one) not in held}
+    for flow in flows:
+        if not stale.isdisjoint((flow.caller.address, flow.callee.address)):
+            conntrack.forget(flow.protocol, flow.caller, flow.called_as)

@@ -19,6 +19,7 @@ from ..kernel.system import closing, opened, read_small
 from . import namespaces, sysctls
 
 BLOCK = 100  # the default range then has blocks for 282 jobs
+_STRIDE = 37  # from one port to the next, since some programs also take the neighbours of a port that they were given
 BPF_PROG_TYPE_CGROUP_SOCK_ADDR = 18
 BPF_CGROUP_INET4_BIND, BPF_CGROUP_INET6_BIND = 8, 9
 BPF_FUNC_GET_NETNS_COOKIE = 122
@@ -60,16 +61,18 @@ def _program(start: int, cookie: bytes, count: int) -> bytes:
         [
             instruction(0xBF, 6, 1),  # r6 = the request
             instruction(0x61, 2, 6, _USER_PORT),  # r2 = its port
-            instruction(0x55, 2, offset=12),  # if r2 != 0: goto exit
+            instruction(0x55, 2, offset=14),  # if r2 != 0: goto exit
             instruction(0x85, value=BPF_FUNC_GET_NETNS_COOKIE),  # r0 = the socket's namespace
             instruction(0x18, 2, value=low),  # r2 = the job's,
             instruction(0, value=high),  # which takes two slots
-            instruction(0x5D, 0, 2, offset=8),  # if r0 != r2: goto exit
+            instruction(0x5D, 0, 2, offset=10),  # if r0 != r2: goto exit
             instruction(0x18, 3, bpf.BPF_PSEUDO_MAP_VALUE, value=count),  # r3 = &count
             instruction(0),
             instruction(0xB7, 2, value=1),  # r2 = 1
             instruction(0xDB, 3, 2, value=1),  # r2 = atomic_fetch_add(r3, r2)
-            instruction(0x35, 2, offset=3, value=BLOCK),  # if r2 >= BLOCK: goto exit
+            instruction(0x35, 2, offset=5, value=BLOCK),  # if r2 >= BLOCK: goto exit
+            instruction(0x27, 2, value=_STRIDE),  # r2 *= _STRIDE
+            instruction(0x97, 2, value=BLOCK),  # r2 %= BLOCK
             instruction(0x07, 2, value=start),  # r2 += start
             instruction(0xDC, 2, value=16),  # r2 = htons(r2)
             instruction(0x63, 6, 2, _USER_PORT),  # the request's port = r2

@@ -6,7 +6,7 @@ connection's later packets are simply forwarded. A job's own connections to the 
 so the site's rules see them as they would on a node without the plugin.
 
 A first packet for a port that the map lacks is withheld and shown to the daemon, which looks for a listener and sends
-the packet on. Only one is withheld for each connection, so without a daemon a refusal is merely late.
+the packet on. A connection waits so for a few seconds at most, so without a daemon a refusal is merely late.
 """
 
 import contextlib
@@ -26,9 +26,10 @@ TABLE = "condor_docker_net_ports"
 NFULNL_MSG_CONFIG = 4 << 8 | 1
 NFULA_CFG_CMD, NFULA_CFG_MODE, NFULNL_CFG_CMD_BIND, NFULNL_COPY_PACKET, NFULA_PAYLOAD = 1, 2, 1, 2, 9
 _LOG_GROUP = 0x6364
-_AGAIN_MARK = 0x63646E03
+_AGAIN_MARK, _ANSWERED_MARK = 0x63646E03, 0x63646E04  # on its way round again: from our rules, and from the daemon
 _LAST = 2**31 - 2  # the priority just before conntrack confirms a connection
-_MAX_WITHHELD = 2048  # in two seconds; a port scan's further packets are refused unasked
+_WAIT_SECONDS = 4
+_MAX_WITHHELD, _PER_SECOND = 8192, 1000  # connections and packets; a port scan's further ones are refused unasked
 _PIECE = 1232  # bytes of an IPv6 fragment that fits any link
 _CHECKSUM_AT: dict[int, int] = {socket.IPPROTO_TCP: 16, socket.IPPROTO_UDP: 6}
 
@@ -45,6 +46,7 @@ def _table(routes: Mapping[Key, str], subnet: str) -> str:
     ip, kind, loopback = nftables.FAMILIES[version], f"ipv{version}_addr", "127.0.0.0/8" if version == 4 else "::1"
     key = f"{ip} daddr . meta l4proto . th dport"
     flow, key_type = f"{key} . {ip} saddr . th sport", f"{kind} . inet_proto . inet_service"
+    flow_type, withhold = f"{key_type} . {kind} . inet_service", f"log group {_LOG_GROUP} queue-threshold 1 drop"
     for_us = ["ct state != new accept", "ct status dnat accept", "fib daddr type != local accept"]
     last = [
         *for_us,
@@ -53,28 +55,30 @@ def _table(routes: Mapping[Key, str], subnet: str) -> str:
         f"{ip} daddr {loopback} accept",
         own_name.WANTED,
         f"iif != lo {key} @ports ct status & confirmed == 0 goto again",
-        f"{flow} @withheld accept",
-        f"add @withheld {{ {flow} }} log group {_LOG_GROUP} queue-threshold 1 drop",
+        f"meta mark {_ANSWERED_MARK} accept",
+        f"{flow} != @asked add @asked {{ {flow} }} add @waiting {{ {flow} }}",
+        f"{flow} @waiting limit rate {_PER_SECOND}/second burst {_PER_SECOND} packets {withhold}",
     ]
     again = f"meta mark set {_AGAIN_MARK} dup to {loopback.replace('.0/8', '.1')} device lo drop"
     as_node = f"{ip} saddr {subnet} snat to ct original {ip} daddr"
+    marked = f"meta mark {{ {_AGAIN_MARK}, {_ANSWERED_MARK} }}"
+    # Translation is decided when a packet is first tracked, and only on arrival can we ask for a socket.
+    sending = [f"{marked} notrack accept", f"oif lo {key} @ports meta mark set {_AGAIN_MARK} notrack"]
+    # Setting the zone has an untracked packet tracked again. It must come before fragments are put together.
+    arriving = ["iif != lo accept", f"{marked} ct zone set 0", f"meta mark {_AGAIN_MARK} meta mark set 0"]
+    inward = ["iif != lo accept", own_name.WANTED, f"{key} @ports meta mark set 0 dnat to {key} map @ports"]
     parts = [
         f"map ports {{ type {key_type} : {kind}; }}",
-        f"set withheld {{ type {key_type} . {kind} . inet_service; flags dynamic, timeout; timeout 2s; "
-        f"size {_MAX_WITHHELD}; }}",
+        *(
+            f"set {name} {{ type {flow_type}; flags dynamic, timeout; timeout {seconds}s; size {_MAX_WITHHELD}; }}"
+            for name, seconds in (("waiting", _WAIT_SECONDS), ("asked", 3 * _WAIT_SECONDS))
+        ),
         chain("again", [again]),
         chain("first", [f"iifgroup != {NODE_MODE_GROUP} accept", *for_us, "goto again"], "input", -200),
         chain("last", last, "input", _LAST),
-        # Translation is decided when a packet is first tracked, and only on arrival can we ask for a socket.
-        chain(
-            "sending",
-            [f"oif lo {key} @ports meta mark set {_AGAIN_MARK}", f"meta mark {_AGAIN_MARK} notrack"],
-            "output",
-            -300,
-        ),
-        # Setting the zone has an untracked packet tracked again. It must come before fragments are put together.
-        chain("arriving", [f"iif lo meta mark {_AGAIN_MARK} meta mark set 0 ct zone set 0"], "prerouting", -450),
-        chain("inward", ["iif != lo accept", own_name.WANTED, f"dnat to {key} map @ports"], "prerouting", -99, "nat"),
+        chain("sending", sending, "output", -300),
+        chain("arriving", arriving, "prerouting", -450),
+        chain("inward", inward, "prerouting", -99, "nat"),
         chain("to_node", [f"iif lo {as_node}"], "input", 99, "nat"),
         chain("to_job", [f"oifgroup {NODE_MODE_GROUP} {as_node}"], "postrouting", 99, "nat"),
     ]
@@ -168,6 +172,6 @@ def send_on(packet: Packet, *, to_job: bool) -> None:
         conntrack.forget(packet.protocol, packet.source, packet.destination)
     family = socket.AF_INET if len(packet.source.address) == 4 else socket.AF_INET6
     with socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw, contextlib.suppress(OSError):
-        raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _AGAIN_MARK)
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _ANSWERED_MARK)
         for piece in packet.pieces():
             raw.sendto(piece, (str(ip_address(packet.destination.address)), 0))

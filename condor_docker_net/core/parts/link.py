@@ -4,55 +4,37 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from ipaddress import ip_address
 from pathlib import Path
 
 from ... import attributes, paths
 from ...errors import Error
-from ...kernel.system import replace_file
 from ...logs import log
 from ...network import (
     addresses,
     bridges,
     connection_limits,
-    conntrack,
     filter_counters,
-    hostnames,
     links,
     namespaces,
     node_view,
-    own_name,
 )
 from ...values import NO_TRAFFIC, Usage
 from .. import Details, NodeNetwork, Part, Run, Runs
+from . import interior
 from .bridge import Bridge
 from .namespace import Namespace
 from .traffic_policy import TrafficPolicy
 
 _DRAIN_SECONDS = 60
 _STALLED_SECONDS = 5
-_PATIENT = (socket.IPPROTO_TCP, socket.IPPROTO_UDP)
 
 
 def _taken(runs: Runs) -> set[str]:
     """Return the addresses that runs hold, and the IPv4 twins of those."""
     held = {address for each in runs.parts(Link) if each.record.link for address in each.record.link.neighbours}
     return held.union(map(addresses.ipv4_twin, held))
-
-
-def _forget_connections(runs: Runs) -> None:
-    """Take the connections of released runs out of the kernel's table, where their long timeouts would keep them."""
-    subnets = runs.node.shared(NodeNetwork).subnets if "subnet" not in runs.node.problems else []
-    flows = list(conntrack.current())
-    taken = _taken(runs)  # afterwards, so that it has every run that those flows can belong to
-    ends = {end.address for flow in flows for end in (flow.caller, flow.callee)}
-    ours = (one for one in map(ip_address, ends) if any(one in subnet for subnet in subnets))
-    stale = {one.packed for one in ours if str(one) not in taken}
-    for flow in flows:
-        if flow.protocol in _PATIENT and not stale.isdisjoint((flow.caller.address, flow.callee.address)):
-            conntrack.forget(flow.protocol, flow.caller, flow.called_as)
 
 
 class Link(Part):
@@ -109,7 +91,10 @@ class Link(Part):
             self.read()
             record.earlier, record.is_ready = record.traffic, False
             self.run.save()
-        view = await self._look_like_node() if namespace else None
+        view = await interior.survey(self.run) if namespace else None
+        if namespace and record.link and not record.link.bridge:
+            record.link = interior.adapted(self.run, record.link, view, partial(_taken, self.run.runs))
+            self.run.save()
         if link := record.link:
             if links.exists(link.name):
                 await self.release()
@@ -121,56 +106,9 @@ class Link(Part):
                 if record.link != link:
                     await policy.apply(record.link)
         if namespace:
-            await asyncio.to_thread(self._furnish, namespace, view)
-            if record.link and self.run.spec.mode == "nat":
-                await self._pass_on_to_node(namespace, record.link)
+            await interior.furnish(self.run, record.link, namespace, view, self.hosts_file)
         record.is_ready = True
         self.run.save()
-
-    async def _look_like_node(self) -> node_view.View | None:
-        """Give a vanilla job's link the node's MAC address, and in node mode a stand-in for each of its addresses."""
-        network, link, spec = self._network, self.record.link, self.run.spec
-        if not link or link.bridge:
-            return None
-        if spec.mode != "node":
-            self.record.link = replace(link, mac=network.uplink.mac or link.mac, node_addresses=network.own_addresses)
-            return None
-        lent = {name for names in spec.devices.values() for name in names}
-        view = await asyncio.to_thread(node_view.survey, network.uplink.name, lent)
-        wearers = view.wearers(ipv6=self.node.settings.ipv6 is not False)
-        taken = _taken(self.run.runs) - {each.private for each in link.stand_ins} | {link.address}
-        stand_ins = addresses.stand_ins(wearers, link.address, taken, self.node.settings.subnet, network.subnet6)
-        address6 = next((each.private for each in stand_ins if ":" in each.private), None)
-        name = view.interfaces[0].name
-        self.record.link = replace(link, address6=address6, mac=view.macs()[name], job_name=name, stand_ins=stand_ins)
-        self.run.save()
-        if address6 and not paths.IPV6_WORN.exists():
-            paths.IPV6_WORN.touch()
-            await network.ensure_firewall()
-        return view
-
-    def _furnish(self, namespace: Path, view: node_view.View | None) -> None:
-        """Set up the job's end and its loopback, and write the /etc/hosts that it is to see, if that must differ."""
-        link = self.record.link
-        if link and view:
-            node_view.furnish(namespace, link, view)
-            own = (
-                [] if self._network.named else [*self._network.own_addresses]
-            )  # the job's loopback would lead to nobody else
-        else:
-            links.configure_inside(link, namespace)
-            own = list(dict.fromkeys([link.address, *link.meant_for_node])) if link else ["127.0.0.1"]
-        if own and Path("/etc/hosts").exists():
-            hosts = hostnames.private_hosts(own, self.node.config.site.get("FULL_HOSTNAME", ""))
-            replace_file(self.hosts_file, hosts, 0o644)
-
-    async def _pass_on_to_node(self, namespace: Path, link: links.Link) -> None:
-        try:
-            await asyncio.to_thread(own_name.pass_on, namespace, link)
-        except Error as error:
-            self.node.warnings.set("own name", f"jobs reach this node by its address, but not by its name: {error}")
-        else:
-            self.node.warnings.set("own name", None)
 
     async def restore_policy(self) -> None:
         """Put the policy's table back after the node's rules were flushed."""
@@ -246,7 +184,8 @@ class Link(Part):
         for _, name in socket.if_nameindex():
             if (run_id := links.run_id_of(name)) and run_id not in runs.by_id:
                 yield partial(links.delete, name)
-        if (network := runs.node.shared(NodeNetwork)).has_stale_connections:
+        network = runs.node.shared(NodeNetwork)
+        if network.has_stale_connections and runs.node.problems.keys().isdisjoint(("subnet", "configuration")):
             network.has_stale_connections = False
-            yield partial(_forget_connections, runs)
+            yield partial(connection_limits.forget_orphans, network.subnets, partial(_taken, runs))
         yield from (path.unlink for path in paths.HOSTS.glob("[!.]*") if path.name not in runs.by_id)
