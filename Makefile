@@ -6,7 +6,6 @@ SOAK_SEED := 1
 SOAK_JOBS := 300
 POOLS := 5
 CONDOR := 25
-ONLY := not unit
 SIDE_BY_SIDE = $(PYTEST) --numprocesses $(POOLS)
 # `test` runs these and `test-rest` all others, so that no test can be left out.
 MAIN_PATH := core and not slow
@@ -39,7 +38,7 @@ test-rest: packages  ## all on HTCondor 25 that `test` leaves out
 	$(SIDE_BY_SIDE) -m "not unit and not ($(MAIN_PATH))"
 
 test-23: $(VENV)/ready  ## the main path on HTCondor 23, and two hosts at default intervals
-	$(SIDE_BY_SIDE) --pool=23 -m "(core or route) and $(ONLY)"
+	$(SIDE_BY_SIDE) --pool=23 -m "core or route"
 
 test-node-mode: $(VENV)/ready  ## totals, policy, recovery and the fault run again, with vanilla jobs in node mode
 	$(SIDE_BY_SIDE) --mode=node $(addprefix tests/pool/test_,totals.py policy.py recovery.py soak.py)

@@ -14,7 +14,7 @@ BY_REQUEST = "DOCKER_NET_MODE = TARGET.WantMode"
 @both_universes
 def test_host_mode_counts_at_the_sockets_and_leaves_loopback_out(pool, universe):
     with pool.configured(BY_REQUEST):
-        script = "busybox ip address show eth0\n" + get(10 * MB) + put(5 * MB) + LOOPBACK + write_direct(10)
+        script = "busybox ip address show bond1\n" + get(10 * MB) + put(5 * MB) + LOOPBACK + write_direct(10)
         job = pool.submit(script + PAUSE + get(10 * MB), universe, my_WantMode='"Host"')
         job.received(10 * MB)
         assert pool.run(get(30 * MB))["NetworkMode"] == "nat"  # a neighbour's traffic, and the node's own
