@@ -168,8 +168,10 @@ def test_who_gets_node_mode_and_may_be_reached(pool):
 @pytest.mark.vm
 def test_under_firewalld_jobs_are_reached_at_open_ports_only_and_dask_runs(pool, tmp_path):
     """Its default zone rejects what is not listed, and it checks the source addresses of IPv6 strictly."""
-    start = "systemctl start firewalld; firewall-cmd --add-port 1024-7001/tcp --add-port 1024-7001/udp"
-    with pool.changed(f"{start} --add-port 8888-65535/tcp --add-port 8888-65535/udp", "systemctl stop firewalld"):
+    ports = [f"--add-port {span}/{kind}" for span in ("1024-7001", "8888-65535") for kind in ("tcp", "udp")]
+    with pool.changed("systemctl start firewalld", "systemctl stop firewalld"):
+        pool.wait("firewalld", lambda: pool.attempt("firewall-cmd --state").returncode == 0)
+        pool.sh(f"firewall-cmd {' '.join(ports)}")
         serving(pool, "[listen(kind, 7002) for kind in KINDS]")
         calls = f"[call(kind, at, 7002) for kind in KINDS for at in {[NODE, NODE6]}]"
         assert set(on_host(pool, calls, far=True)) <= {"OSError", "PermissionError"}  # no route, or prohibited
