@@ -87,6 +87,7 @@ class Policy:
     vlan: int | None = None
     pool: AddressPool | None = None  # a bridged job without one uses DHCP
     containers: bool = False  # whether the containers that the job starts are charged to it
+    container_init: bool = True  # whether they get Docker's init, if the scheduler needs that to see them
     inbound: bool = True  # in node mode, whether others may reach the ports that the job listens on
 
     @property

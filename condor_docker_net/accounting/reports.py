@@ -110,8 +110,8 @@ def of_record(record: Record) -> Report:
         START: record.started,
         END: record.ended,
     }
-    measured = {name: value for name, value in attributes.of_run(record).items() if name not in DESCRIBED}
-    values = measured | described | {"DockerNetRun": job.run_number, "DockerNetGaps": record.gaps}
+    # The details may tell more of what is described, such as the CPU time, where no job ad will.
+    values = attributes.of_run(record) | described | {"DockerNetRun": job.run_number, "DockerNetGaps": record.gaps}
     return checked(NODE, values, record.run_id, record.series)
 
 

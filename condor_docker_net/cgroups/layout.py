@@ -58,5 +58,6 @@ def base_of(layout: Layout, site_base: str, starter: int) -> PurePosixPath:
 
 
 def starter_of(leaf: str) -> int | None:
-    match = re.fullmatch(LEAF.format("([0-9]+)"), leaf)
+    """Return the supervisor's pid in the name of a run's parent. The run's id may follow it."""
+    match = re.fullmatch(LEAF.format("([0-9]+)(?:-[0-9a-f]+)?"), leaf)
     return int(match[1]) if match else None

@@ -77,9 +77,11 @@ class Parent:
     def contains(self, pid: int) -> bool:
         return cgroups_of(pid)[self.layout.key("memory")].is_relative_to(self.path)
 
-    def share_memory_limit(self, but: str) -> int | None:
-        """Copy the children's lowest memory limit here, so that it also covers the child `but`. Return the limit."""
+    def share_memory_limit(self, but: str, given: int | None = None) -> int | None:
+        """Set the given memory limit, or the children's lowest, here, so that it covers the child `but`. Return it."""
         names = ("memory.max", "memory.swap.max") if self.layout.is_v2 else ("memory.limit_in_bytes",)
+        if given:
+            try_write(self.file("memory", names[0]), str(given))
         for name in names:
             texts = (read_small(self.file("memory", f"{child}/{name}")) or "" for child in self.children() - {but})
             if limits := [int(text) for text in texts if text.strip().isdigit()]:
@@ -93,6 +95,12 @@ class Parent:
             return None if microseconds is None else microseconds / 10**6
         nanoseconds = read_small(self.file("cpuacct", "cpuacct.usage"))
         return int(nanoseconds) / 10**9 if nanoseconds else None
+
+    def system_share(self) -> float:
+        """Return how much of `cpu_seconds` was spent in the kernel, from 0 to 1."""
+        name = ("cpu", "cpu.stat") if self.layout.is_v2 else ("cpuacct", "cpuacct.stat")
+        times = stats.parse_keyed(read_small(self.file(*name)) or "", ("user", "system"))
+        return sum(count for key, count in times.items() if key.startswith("system")) / (sum(times.values()) or 1)
 
     def set_cpu_weight(self, weight: int) -> None:
         """Set the CPU weight. The parents compete for CPU, so each needs the weight that its job would have had."""

@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
 def _export_adstash(options: argparse.Namespace) -> int:
     from ..settings import knobs
 
-    classes = knobs.read(config.load().site)[0].class_networks if config.is_installed() else {}
+    classes = knobs.read(config.load().site)[0].class_networks if config.exists() else {}
     text = json.dumps(attributes.adstash_properties(classes), indent=2) + "\n"
     options.target.write_text(text) if options.target else sys.stdout.write(text)
     return 0

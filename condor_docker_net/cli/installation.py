@@ -14,7 +14,13 @@ def add_verbs(verb: AddVerb) -> None:
         "--role",
         type=str.lower,
         choices=("ep", "ap", "both"),
-        help="execute point, access point or both (default: what DAEMON_LIST says; with --remove, both)",
+        help="execute point, access point or both (default: what the scheduler says; with --remove, both)",
+    )
+    setup.add_argument(
+        "--scheduler",
+        type=str.lower,
+        choices=("htcondor", "gridengine"),
+        help="default: the one that this host is set up for, or else HTCondor unless only Grid Engine is installed",
     )
     setup.add_argument("--dry-run", action="store_true", help="print the files instead of writing or deleting them")
     setup.add_argument(
@@ -36,7 +42,7 @@ def add_verbs(verb: AddVerb) -> None:
         const=(),
         type=_host_and_port,
         metavar="HOST:PORT",
-        help="also connect a trial namespace, and from it to this TCP port (default: the collector's); needs root",
+        help="also connect a trial namespace, and from it to this TCP port (default: the scheduler's); needs root",
     )
     doctor.add_argument("--json", action="store_true", help="print JSON")
 
@@ -50,12 +56,14 @@ def _host_and_port(text: str) -> tuple[str, int]:
 
 
 def _setup(options: argparse.Namespace) -> int:
-    from ..install import host, removal, setup
+    from ..install import gridengine, host, removal, setup
 
     if options.timeout and not options.remove:
         options.usage_error("--timeout needs --remove")
     roles = {"ep", "ap"} if options.role == "both" else {options.role} if options.role else set()
-    if options.remove:
+    if gridengine.is_meant(options.scheduler):
+        lines = gridengine.run(roles, remove=options.remove, dry_run=options.dry_run, timeout=options.timeout)
+    elif options.remove:
         # Removal must work even if a device plugin is broken or HTCondor is already uninstalled.
         this, roles = host.inspect(need_htcondor=False, need_resources=False), roles or {"ep", "ap"}
         lines = map(str, removal.plan(this, roles)) if options.dry_run else removal.apply(this, roles, options.timeout)
@@ -68,9 +76,10 @@ def _setup(options: argparse.Namespace) -> int:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from ..install import doctor
+    from ..install import doctor, gridengine
 
-    findings = doctor.examine(options.probe is not None, options.probe or None)
+    examine = gridengine.examine if gridengine.is_meant(None) else doctor.examine
+    findings = examine(options.probe is not None, options.probe or None)
     if options.json:
         print(json.dumps([vars(finding) for finding in findings], indent=2))
     else:

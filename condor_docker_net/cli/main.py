@@ -16,7 +16,7 @@ from .options import Command, complain
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="condor_docker_net",
-        description="A network namespace and exact network, block I/O and memory totals for every HTCondor job.",
+        description="A network namespace and exact network, block I/O and memory totals for every batch job.",
         epilog="Exit status: 0 success, 1 failure, 2 usage.",
     )
     top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")

@@ -80,7 +80,7 @@ def main() -> int:
         sys.stdout.reconfigure(errors="replace")
     try:
         path = options.file or default_source()
-        now = None if options.file else time.time()
+        now = None if options.file or config.is_standalone() else time.time()  # only HTCondor sends ads
         selection = Selection(options.job, options.owner, options.group, options.host, begin, end, options.run, now)
         with sources.opened(path, queries.cluster_of(options.job), warn) as database:
             (_sum if options.job is None else _show)(Query(database, selection), options)

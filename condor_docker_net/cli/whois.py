@@ -65,7 +65,7 @@ def _question(options: argparse.Namespace) -> Question:
 def _ask_node(options: argparse.Namespace, question: Question, place: Place | None) -> Findings:
     if os.geteuid() != 0:
         raise Error("only root may ask who made a connection")
-    classes = knobs.read(config.load().site)[0].class_networks if place and config.is_installed() else {}
+    classes = knobs.read(config.load().site)[0].class_networks if place and config.exists() else {}
     ledger = config.look_up_path("DOCKER_NET_LEDGER", paths.NODE_LEDGER)
     answer = whois.ask(ledger, replace(question, to=place.target(classes) if place else None))
     jobs = (f"job {run.job} of {run.job.owner} ran then in {run.mode} mode" for run in answer.suspects)

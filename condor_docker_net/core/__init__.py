@@ -19,4 +19,4 @@ from .run import Details, Part, Run, Runs
 from .scheduler import Scheduler
 from .spec import RunSpec
 from .tasks import Work, wait_up_to
-from .verbs import PASS, Peer, Reply, Verbs, refusal, reply
+from .verbs import PASS, Handle, Peer, Reply, Verbs, refusal, reply

@@ -4,7 +4,7 @@ import asyncio
 
 from ..errors import Error
 from ..logs import log
-from ..settings import config, knobs
+from ..settings import knobs
 from .lifecycle import Core
 from .node_network import NodeNetwork
 
@@ -27,7 +27,7 @@ async def reload(core: Core) -> None:
     node = core.node
     async with node.config_lock:
         try:
-            node.config = await asyncio.to_thread(config.load)
+            node.config = await asyncio.to_thread(core.scheduler.configuration)
         except Error as error:
             node.problems.set("configuration", str(error))
             return

@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from ..settings.config import Config
 from .journal import Entry
 from .run import Run
 
 
 class Scheduler(Protocol):
-    supervisor: str  # the program of which it runs one for each job
     daemons: tuple[str, ...]  # all its programs on a node, which no job may adopt
+
+    def configuration(self) -> Config:
+        """Read the node's configuration, or raise an Error. This runs in a thread."""
+
+    def supervisor_of(self, pid: int, uid: int, parent: int) -> int | None:
+        """Return the job's supervisor for which a process speaks, if any. A scheduler runs one for each job."""
 
     def conflicts(self) -> list[str]:
         """Return where the configuration that has just been read keeps us from counting jobs."""

@@ -38,6 +38,8 @@ class RunSpec:
     loopback_ports: tuple[int, ...] = ()  # the node's, which the admin lets jobs reach
     scheduler_ports: tuple[tuple[str, int], ...] = ()  # TCP addresses on the node's loopback, such as chirp's
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the ids assigned, by resource
+    memory_limit: int | None = None  # for the job and its adopted work together, where its cgroup has no limit yet
+    marker_group: int | None = None  # the extra group by which the scheduler finds the job's processes
 
     @property
     def has_link(self) -> bool:

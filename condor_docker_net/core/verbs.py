@@ -15,7 +15,7 @@ class Peer:
     uid: int
     parent: int
     grandparent: int
-    supervisor: int | None  # the parent, if that is a job's supervisor
+    supervisor: int | None  # of the job for which the process is a hook
     on_host_network: bool
 
 
@@ -31,3 +31,4 @@ PASS = Reply(protocol.PASS)
 
 # By name: a handler, which takes the Core, the Peer and the arguments; and their number, or None for any.
 Verbs = dict[str, tuple[Callable[..., Awaitable[Reply]], int | None]]
+Handle = Callable[..., Awaitable[Reply]]  # answers any verb; it takes the Core, the Peer, the verb and the arguments

@@ -46,7 +46,9 @@ async def _start_proxy(core: Core, connection: socket.socket, proxies: Counter[s
             log.warning("%s has %d connections to Docker, which is the limit", run or f"uid {key}", MAX_PROXIES)
             return
         place, (_, uid, gid) = placement.place_of(peer.pid, set(layout.mounts)), processes.credentials(connection)
-        ids = {"user": uid, "group": gid, "extra_groups": processes.peer_groups(connection)}
+        # With the marker, the proxy's address space would count against the job's limit.
+        groups = set(processes.peer_groups(connection)) - {run and run.spec.marker_group}
+        ids = {"user": uid, "group": gid, "extra_groups": groups}
         argv = [str(paths.LIBEXEC / "docker-proxy"), str(connection.fileno())]
         proxies[key] += 1
         try:
@@ -79,7 +81,7 @@ async def _create_network(core: Core, peer: Peer) -> Reply:
 
 
 async def _create_container(core: Core, peer: Peer, *networks: bytes) -> Reply:
-    """Reply with the run's id, the container's cgroup parent, and whether it is to be linked to the job."""
+    """Reply with the run's id, the container's cgroup parent, whether to link it, its extra group, and its init."""
     if not (run := _run_of_proxy(core, peer)):
         return PASS
     names = [name.decode(errors="replace") for name in networks[:32]]
@@ -91,7 +93,9 @@ async def _create_container(core: Core, peer: Peer, *networks: bytes) -> Reply:
     if linked := not outside and engine.OPEN in reach.values():
         await core.node.shared(NodeNetwork).ensure_docker_network()
     as_slice = await asyncio.to_thread(engine.cgroup_driver) == "systemd"
-    return reply(run.id, await run.part(Guests).add(peer.uid, as_slice=as_slice, outside=outside), "linked" * linked)
+    parent, group = await run.part(Guests).add(peer.uid, as_slice=as_slice, outside=outside), run.spec.marker_group
+    init = bool(group) and run.spec.policy.container_init
+    return reply(run.id, parent, "linked" * linked, str(group or ""), "init" * init)
 
 
 async def _start_container(core: Core, peer: Peer, name: bytes) -> Reply:

@@ -34,7 +34,7 @@ async def _create(runs: Runs, endpoint: str, options: dict[str, str]) -> links.L
         return await run.attempt(partial(run.part(Container).create_endpoint, endpoint))
     if run and guest_ports is not None and not run.spec.is_container and run.part(Link).record.is_ready:
         return await run.mailbox.call(partial(run.part(Guests).link, endpoint, guest_ports))
-    raise Error("this network is only for the containers that HTCondor starts")
+    raise Error("this network is only for the containers of running jobs")
 
 
 async def _join(container: Container | None, namespace: str) -> links.Link | None:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from .. import __version__, paths
+from .. import __version__, paths, schedulers
 from ..cgroups import layout
 from ..core import Core, Node, health
 from ..core.parts import PARTS
@@ -19,8 +19,6 @@ from ..docker import driver
 from ..errors import Error
 from ..logs import log, start_logging
 from ..network import namespaces
-from ..schedulers.htcondor.scheduler import HTCondor
-from ..schedulers.htcondor.starter import Starter
 from . import docker_clients, docker_endpoints, upkeep, verbs
 from .server import Server
 
@@ -58,7 +56,8 @@ def run(log_file: Path | None) -> None:
 
 async def _serve(requests: socket.socket, docker: socket.socket, proxy: socket.socket) -> None:
     node, loop = Node(layout.detect(), paths.JOURNAL), asyncio.get_running_loop()
-    core = Core(node, HTCondor(node), (*PARTS, Starter))
+    scheduler = schedulers.load(node)
+    core = Core(node, scheduler, (*PARTS, *scheduler.parts))
     loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
     loop.set_exception_handler(lambda _, it: node.tasks.report("a callback", it.get("exception") or Error(it)))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
@@ -69,7 +68,8 @@ async def _serve(requests: socket.socket, docker: socket.socket, proxy: socket.s
     driver.serve(docker, partial(docker_endpoints.answer, core))
     node.tasks.keep("serving Docker's clients", partial(docker_clients.serve_proxies, core, proxy))
     upkeep.start(core)
-    await Server(core, partial(verbs.handle, core)).serve(requests)
+    node.tasks.keep("attending to the scheduler", partial(scheduler.attend, core))
+    await Server(core, partial(verbs.Table(scheduler.verbs).handle, core)).serve(requests)
 
 
 def _stop() -> None:

@@ -26,7 +26,7 @@ def identify(core: Core, connection: socket.socket) -> Peer:
     """Return who has connected. Raises OSError if that process has gone."""
     with processes.peer(connection) as (pid, uid):
         parent = processes.parent_of(pid)
-        supervisor = parent if processes.is_daemon(parent, core.scheduler.supervisor) else None
+        supervisor = core.scheduler.supervisor_of(pid, uid, parent)
         return Peer(pid, uid, parent, parent and processes.parent_of(parent), supervisor, namespaces.is_ours(pid))
 
 

@@ -5,6 +5,7 @@ A caller names a process by a pidfd of its own, so neither a recycled pid nor a 
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator
 
 from .. import paths
@@ -13,8 +14,10 @@ from ..core.parts import AdoptedWork, Adoption, Namespace, ProcessMover, entry, 
 from ..docker import engine
 from ..errors import Error
 from ..kernel import processes
+from ..launcher import entry_steps
 from ..network import namespaces
 from ..wire import protocol
+from ..wire.steps import complain, step
 
 
 async def track(core: Core, peer: Peer, *arguments: bytes) -> Reply:
@@ -60,6 +63,19 @@ async def join(core: Core, peer: Peer) -> Reply:
     if not run or not adoption or adoption.pid != peer.pid or peer.uid != run.spec.uid or not _way_in(run, peer):
         raise Error("only the hooks of a running job, and commands that it tracks, may ask that")
     return _hand_over(run, adoption, peer)
+
+
+async def launch(core: Core, peer: Peer, *facts: bytes) -> Reply:
+    """Give that launcher its steps, under a scheduler that has no other use for it."""
+    try:
+        if b"errno" in facts[::2]:
+            raise Error(os.strerror(int(facts[2 * facts[::2].index(b"errno") + 1][:4])))
+        answer = await join(core, peer)
+    except (Error, ValueError, IndexError) as error:
+        failure = [complain(f"cannot execute the command in the job: {error}"), step("exit", 1)]
+        return Reply(protocol.STEPS, protocol.join_steps(failure))
+    steps = [*entry_steps.mounts(answer), step("exec")]
+    return answer._replace(word=protocol.STEPS, arguments=protocol.join_steps(steps))
 
 
 def _callers_job(core: Core, peer: Peer, job: str) -> Run:
@@ -117,4 +133,4 @@ def _hand_over(run: Run, adoption: Adoption, peer: Peer) -> Reply:
     return Reply(protocol.OK, entry.surroundings(run), entry.descriptors(run, peer.uid), verify)
 
 
-VERBS: Verbs = {"track": (track, 3), "orphan": (orphan, 3)}
+VERBS: Verbs = {"track": (track, 3), "orphan": (orphan, 3), "join": (join, 0), "launch": (launch, None)}

@@ -14,7 +14,6 @@ from ..core.parts import DeviceHealth, DutyBook, Link, Steering, Tracer, Traffic
 from ..errors import Error
 from ..logs import log
 from ..network import firewall, netlink, nftables, uplink
-from ..schedulers.htcondor.advertiser import Advertiser
 from . import docker_clients, metrics
 
 _TICK = 2  # seconds
@@ -43,7 +42,6 @@ def start(core: Core) -> None:
     keep("cleaning up after a reboot", partial(_settle_duties, core, orphans), _SLOW_SECONDS / 3)
     keep("writing the ledger", core.recorder.keep_writing)
     keep("exporting the ledger", partial(_export, core), 0)
-    keep("advertising the node", Advertiser(core).keep_current)
     keep("logging connections", node.shared(Tracer).trace, _TICK)
     keep("steering jobs' ports", node.shared(Steering).keep_current, 0)
     keep("following Docker's events", partial(docker_clients.watch_uncounted_use, core), _TICK)

@@ -3,42 +3,43 @@
 import asyncio
 import json
 import signal
-from functools import partial
+from collections.abc import Callable
 
 from .. import __version__, attributes
-from ..core import Core, Peer, Reply, Verbs, health, refusal, reply, sampler
+from ..core import Core, Handle, Peer, Reply, Verbs, health, refusal, reply, sampler
 from ..core.parts import Link, TrafficPolicy
 from ..errors import BadRequest, CannotServe, Error
 from ..kernel import processes
 from ..logs import log
-from ..schedulers.htcondor import admission, job_verbs, node_verbs
 from ..settings import parsers
 from ..wire import protocol
 from . import docker_clients, tracking_verbs
 
 
-async def handle(core: Core, peer: Peer, verb: bytes, *arguments: bytes) -> Reply:
-    """Answer a request. An error becomes a reply too, whose word says what it means for a job."""
-    name = verb[:40].decode(errors="replace")
-    log.debug("process %d of uid %d asks %r", peer.pid, peer.uid, name)
-    handler, count = VERBS.get(name, (None, None))
-    if not handler:
-        return refusal(f"bad request: there is no verb {name!r}")
-    if count is not None and len(arguments) != count:
-        return refusal(f"bad request: {name} takes {count} arguments")
-    try:
-        return await handler(core, peer, *arguments)
-    except (Error, OSError) as error:
-        log.debug("%r of process %d fails: %s", name, peer.pid, error)
-        words: dict[type, bytes] = {BadRequest: protocol.HOLD, CannotServe: protocol.EVICTED}
-        return reply(str(error), word=words.get(type(error), protocol.REFUSED))
-    except Exception as error:
-        core.node.tasks.report(f"the request {name}", error)
-        return refusal(f"the daemon failed: {error!r}")
+class Table:
+    def __init__(self, schedulers: Callable[[Handle], Verbs]) -> None:
+        self._schedulers = schedulers(self.handle)
 
-
-async def _join(core: Core, peer: Peer) -> Reply:
-    return await (job_verbs.join if peer.supervisor else tracking_verbs.join)(core, peer)
+    async def handle(self, core: Core, peer: Peer, verb: bytes, *arguments: bytes) -> Reply:
+        """Answer a request. An error becomes a reply too, whose word says what it means for a job."""
+        name = verb[:40].decode(errors="replace")
+        log.debug("process %d of uid %d asks %r", peer.pid, peer.uid, name)
+        own, schedulers = VERBS.get(name), self._schedulers.get(name)
+        # A command that `track` runs joins a job in the same words as the job itself.
+        handler, count = (own if name == "join" and not peer.supervisor else schedulers or own) or (None, None)
+        if not handler:
+            return refusal(f"bad request: there is no verb {name!r}")
+        if count is not None and len(arguments) != count:
+            return refusal(f"bad request: {name} takes {count} arguments")
+        try:
+            return await handler(core, peer, *arguments)
+        except (Error, OSError) as error:
+            log.debug("%r of process %d fails: %s", name, peer.pid, error)
+            words: dict[type, bytes] = {BadRequest: protocol.HOLD, CannotServe: protocol.EVICTED}
+            return reply(str(error), word=words.get(type(error), protocol.REFUSED))
+        except Exception as error:
+            core.node.tasks.report(f"the request {name}", error)
+            return refusal(f"the daemon failed: {error!r}")
 
 
 async def _health(core: Core, peer: Peer) -> Reply:
@@ -61,7 +62,7 @@ async def _status(core: Core, peer: Peer) -> Reply:
 
 async def _reload(core: Core, peer: Peer) -> Reply:
     if peer.uid != 0 and (peer.supervisor or not processes.is_daemon(peer.parent, *core.scheduler.daemons)):
-        raise Error("only root and the startd may have the configuration read again")
+        raise Error("only root and the scheduler may have the configuration read again")
     core.node.failed_starts.reopen()
     await health.reload(core)
     return reply()
@@ -89,5 +90,4 @@ async def _throttle(core: Core, peer: Peer, job: bytes, rate: bytes) -> Reply:
 
 
 VERBS: Verbs = {"health": (_health, 0), "status": (_status, 0), "reload": (_reload, 0), "restart": (_restart, 0)}
-VERBS |= {"throttle": (_throttle, 2), "join": (_join, 0), "launch": (partial(node_verbs.launch, handle), None)}
-VERBS |= tracking_verbs.VERBS | docker_clients.VERBS | admission.VERBS | job_verbs.VERBS | node_verbs.VERBS
+VERBS |= {"throttle": (_throttle, 2)} | tracking_verbs.VERBS | docker_clients.VERBS

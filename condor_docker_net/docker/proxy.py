@@ -49,6 +49,19 @@ def amend_container(config: dict[str, Any], run_id: str, cgroup_parent: str, lin
     endpoints[protocol.DOCKER_NETWORK] = {"DriverOpts": options}
 
 
+def mark_container(config: dict[str, Any], group: str = "", init: str = "") -> None:
+    """Give a container the group by which the scheduler finds the job's processes.
+
+    The scheduler may see the first process before it has that group, and never look again. Under an init, the
+    container's command is a second process.
+    """
+    host = _part(config, "HostConfig")
+    if group:
+        host["GroupAdd"] = [*(host.get("GroupAdd") or ()), group]
+    if init and host.get("Init") is None:
+        host["Init"] = True
+
+
 def networks_of(config: dict[str, Any]) -> list[str]:
     names = [_part(config, "HostConfig").get("NetworkMode") or "", *_endpoints(config)]
     return sorted({"default" if name in _DEFAULT else name for name in names})
@@ -99,6 +112,7 @@ def _amended(path: bytes, body: bytes) -> tuple[bytes, bool]:
             return json.dumps(config).encode(), False
         if answer := _ask(b"container-create", *map(str.encode, networks_of(config))):
             amend_container(config, answer[0], answer[1], bool(answer[2]))
+            mark_container(config, *answer[3:5])
         return json.dumps(config).encode(), len(networks_of(config)) > 1
     except (ValueError, TypeError, AttributeError) as error:
         raise Refusal(f"cannot read the request: {error}") from None

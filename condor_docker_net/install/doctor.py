@@ -3,9 +3,8 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from .. import __version__, admin_hooks
 from ..cgroups import layout
@@ -17,7 +16,7 @@ from ..network import bridges, firewall, links, probe, uplink
 from ..schedulers.htcondor import conflicts
 from ..settings import knobs
 from ..wire import client
-from . import accounts, dropins, files, host, network_probe, output_rules, pool_route, setup
+from . import accounts, deployment, dropins, files, host, network_probe, output_rules, pool_route
 from .files import Host
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -29,6 +28,7 @@ _COSTS = {
 }
 
 Findings = Iterator[tuple[str, str]]
+Check = tuple[str, Callable[[Host], Findings], str]  # its name, itself, and what to say if it finds nothing
 
 
 @dataclass(frozen=True)
@@ -46,26 +46,37 @@ def examine(with_probe: bool, target: tuple[str, int] | None) -> list[Finding]:
     found = [Finding("htcondor", OK, "HTCondor " + ".".join(map(str, this.config.version)))]
     is_ep = (this.config_directory / dropins.EP_NAME).exists() or "ep" in host.roles(this.config)
     is_ap = (this.config_directory / dropins.AP_NAME).exists()
-    for name, check, all_well in (_CHECKS if is_ep else _CHECKS[:1]) + (_LEDGER_CHECK,) * is_ap + (_POOL_CHECK,):
+    found += run_checks(this, (CHECKS if is_ep else CHECKS[:1]) + (_LEDGER_CHECK,) * is_ap + (_POOL_CHECK,))
+    return found + (probed(this, is_ep, target) if with_probe else [])
+
+
+def run_checks(this: Host, checks: Iterable[Check]) -> list[Finding]:
+    found: list[Finding] = []
+    for name, check, all_well in checks:
         try:
             results = list(check(this))
         except (Error, OSError) as error:
             results = [(PROBLEM, str(error))]
         told = {finding.text for finding in found}
         found += [Finding(name, *result) for result in results or [(OK, all_well)] if result[1] not in told]
-    if with_probe and not is_ep:
-        found.append(Finding("probe", PROBLEM, "this host runs no jobs; probe an execute point"))
-    elif with_probe:
-        levels = {True: OK, None: WARNING, False: PROBLEM}
-        found += [Finding("probe", levels[worked], text) for worked, text in network_probe.run(this.config, target)]
     return found
+
+
+def probed(this: Host, is_ep: bool, target: tuple[str, int] | None) -> list[Finding]:
+    if not is_ep:
+        return [Finding("probe", PROBLEM, "this host runs no jobs; probe an execute point")]
+    levels = {True: OK, None: WARNING, False: PROBLEM}
+    return [Finding("probe", levels[worked], text) for worked, text in network_probe.run(this.config, target)]
 
 
 def _files(this: Host) -> Findings:
     if (this.config_directory / dropins.REMOVAL_NAME).exists():
         yield PROBLEM, "a removal has begun, so no job starts here; finish it with setup --remove, or run setup"
-    planned = files.of_roles(this, host.roles(this.config))
-    if stale := [str(file.path) for file in planned if not setup.is_current(file)]:
+    yield from stale_files(files.of_roles(this, host.roles(this.config)))
+
+
+def stale_files(planned: list[files.File]) -> Findings:
+    if stale := [str(file.path) for file in planned if not deployment.is_current(file)]:
         others = f" and {len(stale) - 1} more files are" if stale[1:] else " is"
         yield PROBLEM, f"{stale[-1]}{others} missing or out of date; run condor_docker_net setup"
 
@@ -143,7 +154,7 @@ def _hooks(this: Host) -> Findings:
 
 
 def _docker(this: Host) -> Findings:
-    if not Path((this.config.site.get("DOCKER", "").split() or ["/nonexistent"])[-1]).exists():
+    if not shutil.which((this.config.site.get("DOCKER", "").split() or ["/nonexistent"])[-1], path=PATH):
         yield OK, "not installed; vanilla jobs do not need it"
         return
     try:
@@ -153,7 +164,7 @@ def _docker(this: Host) -> Findings:
 
 
 def _daemon(this: Host) -> Findings:
-    remedy = f"systemctl start {files.SERVICE}" if this.has_systemd else "start HTCondor, which runs it"
+    remedy = f"systemctl start {files.SERVICE}" if this.has_systemd else "start the scheduler, which runs it"
     report = json.loads(client.command("status", remedy=remedy).text)
     if report["version"] != __version__:
         yield (WARNING, f"the daemon is version {report['version']}, not {__version__}; run condor_docker_net setup")
@@ -173,7 +184,7 @@ def _pool(this: Host) -> Findings:
 
 _POOL_CHECK = ("pool", _pool, "totals and records reach the access points through the collector")
 _LEDGER_CHECK = ("ledger", _ledger, "the access point's ledger is up to date")
-_CHECKS: tuple[tuple[str, Callable[[Host], Findings], str], ...] = (
+CHECKS: tuple[Check, ...] = (
     ("files", _files, "all that setup writes is in place"),
     ("knobs", _knobs, "all are valid"),
     ("site", _site, "the site's settings and ours agree"),

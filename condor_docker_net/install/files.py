@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,12 +31,8 @@ _VFS_CAP_REVISION_2, _VFS_CAP_FLAGS_EFFECTIVE = 0x02000000, 1
 _SYS_ADMIN = struct.pack("<5I", _VFS_CAP_REVISION_2 | _VFS_CAP_FLAGS_EFFECTIVE, 1 << _CAP_SYS_ADMIN, 0, 0, 0)
 # These run outside our Python environment, and so use only the standard library and each other.
 COPIED = ("errors.py", "wire/*.py", "kernel/sys*.py", "launcher/*.py", "docker/proxy.py", "schedulers/*/hooks/*.py")
-_IN_PYTHON = {
-    "cron": "schedulers.htcondor.hooks.cron",
-    "probe": "launcher.probe",
-    "docker-proxy": "docker.proxy",
-    "stand-in": "schedulers.htcondor.hooks.roles",
-}
+_IN_PYTHON = {"probe": "launcher.probe", "docker-proxy": "docker.proxy"}
+_HTCONDORS = {"cron": "schedulers.htcondor.hooks.cron", "stand-in": "schedulers.htcondor.hooks.roles"}
 
 
 @dataclass(frozen=True)
@@ -59,11 +56,11 @@ class Host:
     config_directory: Path
     program: str
     python: str  # one that every user can run
-    htcondor_bin: str
+    scheduler_bin: str
     has_systemd: bool
     has_packaged_units: bool  # the .deb or the RPM has installed units for this same program
     has_firewalld: bool
-    resources: dict[str, str]  # HTCondor's machine resources
+    resources: dict[str, str]  # what the node offers, by name
 
     @functools.cached_property
     def settings(self) -> knobs.Settings:
@@ -75,16 +72,22 @@ def of_roles(host: Host, wanted: set[str]) -> list[File]:
     files = [File(host.config_directory / dropins.AP_NAME, dropins.access_point(host.program))] * ("ap" in wanted)
     if "ep" not in wanted:
         return files
-    files += hooks(host)
-    if host.has_systemd and not host.has_packaged_units:
-        files += units(host.program)
-    if host.has_firewalld:
-        files.append(File(FIREWALLD_ZONE, _ZONE))
+    names = "".join(f"{name}\n" for name in attributes.PER_RUN_NAMES if "*" not in name)
+    files.append(File(paths.LIBEXEC / "attributes", names))
+    files += of_node(host, _HTCONDORS, sorted(roles.PLANS.keys() - {paths.ENTER_HELPER.name}))
     text = dropins.execute_point(host.config, None if host.has_systemd else host.program, host.resources)
     return [*files, File(host.config_directory / dropins.EP_NAME, text)]
 
 
-def hooks(host: Host) -> list[File]:
+def of_node(host: Host, programs: Mapping[str, str], launchers: Sequence[str] = ()) -> list[File]:
+    """Return what a node needs under any scheduler, with that one's programs, by module, and names for the launcher."""
+    files = _hooks(host, {**_IN_PYTHON, **programs}, launchers)
+    if host.has_systemd and not host.has_packaged_units:
+        files += units(host.program)
+    return files + [File(FIREWALLD_ZONE, _ZONE)] * host.has_firewalld
+
+
+def _hooks(host: Host, programs: Mapping[str, str], launchers: Sequence[str]) -> list[File]:
     """Return the files in LIBEXEC. They are copies, since an upgrade may replace our environment under running jobs.
 
     Each release has a folder of its own, so a hook that starts during an upgrade never mixes two releases.
@@ -102,18 +105,16 @@ def hooks(host: Host) -> list[File]:
             f"from release.{module} import main\nsys.exit(main())\n"
         )
 
-    files += [File(paths.LIBEXEC / name, script(module), 0o755, is_code=True) for name, module in _IN_PYTHON.items()]
+    files += [File(paths.LIBEXEC / name, script(module), 0o755, is_code=True) for name, module in programs.items()]
     compiled, _ = compiled_launcher()
     if compiled and host.settings.enter != "user":
         files.append(File(paths.ENTER_HELPER, compiled, 0o755, is_code=True, capability=_SYS_ADMIN))
-    for role in sorted(roles.PLANS.keys() - {paths.ENTER_HELPER.name}):
+    for role in launchers:
         files.append(File(paths.LIBEXEC / role, compiled or script("launcher.twin"), 0o755, is_code=True))
-    environment = f"PATH={host.htcondor_bin}:/usr/sbin:/usr/bin:/sbin:/bin\n"
+    environment = f"PATH={host.scheduler_bin}:/usr/sbin:/usr/bin:/sbin:/bin\n"
     if root := os.environ.get("CONDOR_CONFIG"):
         environment += f"CONDOR_CONFIG={root}\n"
-    names = "".join(f"{name}\n" for name in attributes.PER_RUN_NAMES if "*" not in name)
-    files += [File(paths.LIBEXEC / "htcondor.env", environment), File(paths.LIBEXEC / "attributes", names)]
-    return [*files, File(RELEASE, release)]
+    return [*files, File(paths.LIBEXEC / "htcondor.env", environment), File(RELEASE, release)]
 
 
 @functools.cache
@@ -143,11 +144,11 @@ def _release() -> str:
 def units(program: str) -> list[File]:
     service = f"""\
 [Unit]
-Description=Network namespaces and accounting for HTCondor jobs
+Description=Network namespaces and accounting for batch jobs
 Requires={" ".join(SOCKETS)}
 After={" ".join(SOCKETS)} network.target
 # So that at shutdown we are still there for the last jobs' totals.
-Before=condor.service docker.service
+Before=condor.service gridengine-exec.service docker.service
 StartLimitIntervalSec=0
 
 # No sandboxing that makes a mount namespace: the mounts that pin jobs' namespaces must outlive the daemon.

@@ -23,17 +23,23 @@ ASSUMED_MEGABITS = 1000  # of an uplink that does not tell its speed
 
 
 def inspect(*, need_htcondor: bool, need_resources: bool = True) -> Host:
-    configuration = config.load() if need_htcondor or config.is_installed() else Config()
+    configuration = config.load_htcondors() if need_htcondor or config.is_installed() else Config()
     directories = configuration.words("LOCAL_CONFIG_DIR")
     if need_htcondor and not directories:
         raise Error(f"LOCAL_CONFIG_DIR is not set, so HTCondor reads no drop-ins; set it to {_USUAL_DIRECTORY}")
+    directory = Path(directories[-1]) if directories else _USUAL_DIRECTORY
+    return describe(configuration, directory, "condor_config_val", need_resources=need_resources)
+
+
+def describe(configuration: Config, directory: Path, command: str, *, need_resources: bool) -> Host:
+    """`command` is one of the scheduler's, beside which the daemon finds the others."""
     program, unit = _program(), PACKAGED_UNIT_DIRECTORY / SERVICE
     return Host(
         config=configuration,
-        config_directory=Path(directories[-1]) if directories else _USUAL_DIRECTORY,
+        config_directory=directory,
         program=str(program),
         python=_python(),
-        htcondor_bin=os.path.dirname(shutil.which("condor_config_val", path=PATH) or "/usr/bin/"),
+        scheduler_bin=os.path.dirname(shutil.which(command, path=PATH) or "/usr/bin/"),
         has_systemd=Path("/run/systemd/system").is_dir(),
         has_packaged_units=unit.exists() and f"ExecStart={program} " in unit.read_text(),
         has_firewalld=FIREWALLD_ZONE.parent.is_dir(),

@@ -51,6 +51,11 @@ def drain(this: Host, timeout: float | None) -> Iterator[str]:
         yield f"waiting for the running jobs: {count}"
         if not wait(lambda: not jobs(), timeout):
             raise Error(f"jobs are still running after {timeout:g} s: {jobs()}")
+    settle()
+
+
+def settle() -> None:
+    """Wait until the daemon has done with all runs that have ended."""
     if not wait(lambda: not _unsettled() or not _daemon_may_come()) or _unsettled():
         remedy = f"start it, so that it records and cleans up {_unsettled()} ended runs"
         report = json.loads(client.command("status", remedy=remedy).text)

@@ -63,7 +63,7 @@ def explain(chains: list[BaseChain]) -> Iterator[str]:
     certain = _simplified([each for each in decisions or () if not each.doubts])
     if line := _line(certain):
         caveat = ", which leaves out what cannot be translated," if doubts else ""
-        yield f"put this line{caveat} into HTCondor's configuration, and run condor_reconfig:"
+        yield f"put this line{caveat} into the node's configuration, and reconfigure:"
         yield f"{_KNOB} = {line}"
     else:
         cause = "no restriction can be translated" if decisions and not certain else "these are too many to translate"

@@ -19,7 +19,7 @@ from ..kernel.processes import daemons
 from ..kernel.system import run_program
 from ..schedulers.htcondor import collector, pool_ads
 from ..wire import protocol
-from . import dropins, files, leftovers, node_drain, setup
+from . import deployment, dropins, files, leftovers, node_drain
 from .files import Host
 
 _UNITS = (*files.SOCKETS, files.SERVICE)
@@ -34,14 +34,18 @@ def plan(this: Host, roles: set[str]) -> list[Path]:
 
 
 def _node_paths(this: Host) -> list[Path]:
+    closing = this.config_directory / dropins.REMOVAL_NAME  # last, as it keeps the node closed
+    return [this.config_directory / dropins.EP_NAME, *common_paths(this), closing]
+
+
+def common_paths(this: Host) -> list[Path]:
+    """Return a node's files under any scheduler."""
     return [
-        this.config_directory / dropins.EP_NAME,
         *(files.UNIT_DIRECTORY / unit for unit in _UNITS),
         files.FIREWALLD_ZONE,
         this.settings.metrics_dir / paths.METRICS_FILE,
         *(paths.LIBEXEC, paths.DRIVER_SOCKET, paths.DEVICE_NODES, paths.VOLUMES, paths.DUTIES, paths.LOG.parent),
         *(paths.WHOIS, paths.RUNTIME),
-        this.config_directory / dropins.REMOVAL_NAME,  # last, as it keeps the node closed
     ]
 
 
@@ -68,8 +72,7 @@ def apply(this: Host, roles: set[str], timeout: float | None) -> Iterator[str]:
         if "ap" in present:
             yield from _from_access_point(this)
     except (Error, OSError, KeyboardInterrupt) as error:
-        how = "run setup --remove again to go on, or setup to call the removal off"
-        raise Error(f"{error}\n{how}" if str(error) else f"interrupted; {how}") from None
+        raise unfinished(error) from None
     if not present:
         yield "nothing to remove"
     for role, ledger in (("ep", this.settings.ledger), ("ap", this.settings.ap_ledger)):
@@ -77,24 +80,50 @@ def apply(this: Host, roles: set[str], timeout: float | None) -> Iterator[str]:
             yield f"kept the ledger in {ledger.parent}"
 
 
+def unfinished(error: BaseException) -> Error:
+    how = "run setup --remove again to go on, or setup to call the removal off"
+    return Error(f"{error}\n{how}" if str(error) else f"interrupted; {how}")
+
+
 def _from_execute_point(this: Host, timeout: float | None) -> Iterator[str]:
     if this.config_directory.is_dir():
         yield from node_drain.drain(this, timeout)
+    yield from while_daemon_runs(this)
+    yield from delete(this.config_directory / dropins.EP_NAME)
+    node_drain.reconfigure()  # at which condor_master stops the daemon, if it runs it
+    await_daemons_end(this)
+    _withdraw(pool_ads.NODE, this.config.effective.get("FULL_HOSTNAME", ""))
+    yield from clear_node(this, _node_paths(this))
+    if daemons("condor_startd"):  # it is idle, and would go on offering our resources and attributes
+        try:
+            run_program("condor_restart", "-peaceful", "-startd")
+            yield "restarted the startd, which takes jobs again"
+        except Error as error:
+            node_drain.reconfigure()
+            yield f"the node takes jobs again; restart the startd to rid its ad of our attributes ({error})"
+
+
+def while_daemon_runs(this: Host) -> Iterator[str]:
+    """Do what must precede the daemon's end."""
     yield from _export(this)
     if os.path.exists(protocol.DOCKER_SOCKET) or Path("/var/lib/docker").exists():
         try:
             engine.remove_network()
         except Error as error:
             yield f"{error}; if `docker network ls` shows it, use `docker network rm`"
-    yield from _delete(this.config_directory / dropins.EP_NAME)
-    node_drain.reconfigure()  # at which condor_master stops the daemon, if it runs it
+
+
+def await_daemons_end(this: Host) -> None:
     if this.has_systemd:
         folders = files.UNIT_DIRECTORY, files.PACKAGED_UNIT_DIRECTORY
         if units := [unit for unit in _UNITS if any((folder / unit).exists() for folder in folders)]:
             run_program("systemctl", "disable", "--no-reload", "--now", *units, timeout=300)
     if not node_drain.wait(_daemon_has_gone):
         raise Error("the daemon is still running; stop it")
-    _withdraw(pool_ads.NODE, this.config.effective.get("FULL_HOSTNAME", ""))
+
+
+def clear_node(this: Host, doomed: list[Path]) -> Iterator[str]:
+    """Remove what the stopped daemon has left in the kernel, and then the files."""
     failures = []
     for step in (leftovers.remove_links, leftovers.remove_rules, leftovers.remove_cgroups):
         try:
@@ -104,18 +133,11 @@ def _from_execute_point(this: Host, timeout: float | None) -> Iterator[str]:
     if failures:
         raise Error("\n".join(failures))
     had_zone = files.FIREWALLD_ZONE.exists()
-    yield from _delete(*_node_paths(this))
+    yield from delete(*doomed)
     if this.has_systemd:
         run_program("systemctl", "daemon-reload", timeout=300)
     if had_zone:
-        yield from setup.reload_firewalld()
-    if daemons("condor_startd"):  # it is idle, and would go on offering our resources and attributes
-        try:
-            run_program("condor_restart", "-peaceful", "-startd")
-            yield "restarted the startd, which takes jobs again"
-        except Error as error:
-            node_drain.reconfigure()
-            yield f"the node takes jobs again; restart the startd to rid its ad of our attributes ({error})"
+        yield from deployment.reload_firewalld()
 
 
 def _export(this: Host) -> Iterator[str]:
@@ -145,7 +167,7 @@ def _from_access_point(this: Host) -> Iterator[str]:
     """Remove the drop-in, ingest the last runs and delete ingest's files. No job needs these, so we wait for none."""
     dropin = this.config_directory / dropins.AP_NAME
     ingest = service.plan(this.config) if dropin.exists() and this.config.effective else None
-    yield from _delete(dropin)
+    yield from delete(dropin)
     node_drain.reconfigure()
     if not node_drain.wait(lambda: not node_drain.ingests()):
         raise Error("condor_master has not stopped `condor_docker_net ingest`; see its log")
@@ -158,14 +180,14 @@ def _from_access_point(this: Host) -> Iterator[str]:
     if doomed and any(path.is_file() for path in _epochs(this).rglob("*")):
         doomed.remove(_epochs(this))
         yield f"kept {_epochs(this)}, whose files are not in the ledger; condor_preen will delete it"
-    yield from _delete(*doomed)
+    yield from delete(*doomed)
 
 
 def _ingest(ingest: service.Plan) -> None:
     list(service.once(ingest))
 
 
-def _delete(*doomed: Path) -> Iterator[str]:
+def delete(*doomed: Path) -> Iterator[str]:
     for path in filter(os.path.lexists, doomed):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
         yield f"deleted {path}"

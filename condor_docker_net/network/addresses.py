@@ -16,7 +16,7 @@ def capacity(subnet: IPv4Network) -> int:
 def next_free(subnet: IPv4Network, taken: Container[str], last: str | None) -> str:
     if address := _next_in(range(int(subnet[1]), int(subnet[-1])), taken, last):
         return address
-    raise Error(f"DOCKER_NET_SUBNET {subnet} has no free address; widen it and run condor_reconfig")
+    raise Error(f"DOCKER_NET_SUBNET {subnet} has no free address; widen it and reconfigure")
 
 
 def next_in_pool(pool: AddressPool, taken: Container[str], last: str | None) -> str:

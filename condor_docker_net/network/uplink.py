@@ -37,7 +37,7 @@ class Uplink:
 
     def clashes(self, subnet: IPv4Network, subnet6: IPv6Network | None) -> list[str]:
         return [
-            f"{knob} {ours} overlaps the route to {route} on {interface}; choose another and run condor_reconfig"
+            f"{knob} {ours} overlaps the route to {route} on {interface}; choose another and reconfigure"
             for knob, ours in (("DOCKER_NET_SUBNET", subnet), ("DOCKER_NET_SUBNET6", self.subnet6(subnet6)))
             for route, interface in self.routes
             if route.version == ours.version and route.overlaps(ours)

@@ -1,4 +1,4 @@
-"""HTCondor's configuration on this node."""
+"""The configuration of this host: HTCondor's, or under another scheduler our own files in the same syntax."""
 
 import json
 import re
@@ -6,12 +6,16 @@ import shutil
 import sys
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
+from .. import paths
 from ..errors import Error
-from ..kernel.system import PATH, run_program
+from ..kernel.system import PATH, read_or_empty, run_program
 from ..wire.protocol import HOOK_KEYWORD
+
+HTCONDOR = "htcondor"
+_DUMP = (sys.executable, "-I", "-m", f"{__package__}.dump")
 
 
 @dataclass(frozen=True)
@@ -75,11 +79,38 @@ def is_installed() -> bool:
     return shutil.which("condor_version", path=PATH) is not None
 
 
+def scheduler() -> str:
+    """Return the name of the scheduler for which this host is set up."""
+    return read_or_empty(str(paths.SCHEDULER)).decode(errors="replace").strip() or HTCONDOR
+
+
+def is_standalone() -> bool:
+    """Return whether the knobs are in our own files. A host that only reads the accounts needs no `setup` for that."""
+    return scheduler() != HTCONDOR or (paths.CONFIG_DIR.is_dir() and not is_installed())
+
+
+def exists() -> bool:
+    return is_standalone() or is_installed()
+
+
 def load() -> Config:
+    return load_standalone() if is_standalone() else load_htcondors()
+
+
+def load_standalone() -> Config:
+    try:
+        text = run_program("env", f"CONDOR_CONFIG={Path(__file__).with_name('standalone.conf')}", *_DUMP)
+    except Error as error:
+        raise Error(f"cannot read {paths.CONFIG_DIR}: {str(error).removeprefix('env failed: ')}") from None
+    site, effective = map(_as_starter, json.loads(text))
+    return Config(site, effective)
+
+
+def load_htcondors() -> Config:
     if not is_installed():
         raise Error("HTCondor is not installed: condor_version is not on the PATH")
     try:
-        site, effective = json.loads(run_program(sys.executable, "-I", "-m", f"{__package__}.dump"))
+        site, effective = json.loads(run_program(*_DUMP))
         banner = run_program("condor_version")
     except Error as error:
         cause = str(error).removeprefix(f"{sys.executable} failed: ")
@@ -91,17 +122,20 @@ def load() -> Config:
 
 
 def look_up_path(knob: str, default: Path) -> Path:
-    """Return a knob's value as a path, or the default if the knob is not set or HTCondor is not installed.
+    """Return a knob's value as a path, or the default if the knob is not set or there is no configuration.
 
     This is for commands that cannot wait the third of a second that `load` takes.
     """
     try:
-        text = run_program("condor_config_val", knob)
+        text = _standalone().site.get(knob, "") if is_standalone() else run_program("condor_config_val", knob)
     except Error as error:
         if "Not defined" in str(error) or "is not installed" in str(error):
             return default
         raise Error(f"cannot read {knob}: {error}") from None
     return Path(bare) if (bare := text.strip().strip("\"'").strip()) else default
+
+
+_standalone = cache(load_standalone)
 
 
 def _as_starter(knobs: dict[str, object]) -> dict[str, str]:

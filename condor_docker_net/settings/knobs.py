@@ -77,6 +77,9 @@ class Settings:
     containers: PerJob[bool] = _policy(
         "false", parsers.boolean, "whether containers that a vanilla job starts are charged to it, and end with it"
     )
+    container_init: PerJob[bool] = _policy(
+        "true", parsers.boolean, "Grid Engine only: whether they get `--init`, without which `qstat -j` may miss them"
+    )
     hook_dir: Path = _path("/etc/condor_docker_net/hooks", "where start.d and finish.d are")
     hook_timeout: float = _knob("30 s", parsers.duration, "time for each hook, and each call of a device plugin")
     subnet: IPv4Network = _knob(
@@ -145,7 +148,7 @@ def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
                 try:
                     values[key] = knob.parse(text)
                 except ValueError as error:
-                    errors.append(f"{knob.name} = {text[:200]}: {error}; mend it and run condor_reconfig")
+                    errors.append(f"{knob.name} = {text[:200]}: {error}; mend it and reconfigure")
         return values
 
     def family(prefix: str, parse: Callable[[str], Any]) -> dict[str, Any]:

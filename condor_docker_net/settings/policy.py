@@ -134,9 +134,9 @@ def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) 
     for what, needs in _refusals(settings, node).items():
         if ads.evaluate(needs, slot, ad) is True:
             raise CannotServe(f"this node does not offer the job {what}")
-    containers = bool(knob("containers"))
+    containers, init = bool(knob("containers")), knob("container_init") is not False
     if mode == "none":
-        return mode, Policy(containers=containers)
+        return mode, Policy(containers=containers, container_init=init)
 
     bandwidth = knob("bandwidth")
     isolated = ads.evaluate(_WANTS_ISOLATION, slot, ad) is True
@@ -147,6 +147,7 @@ def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) 
         egress=(_DENY_ALL,) if isolated else tuple(map(resolved, knob("egress") or ())),
         classes={name: networks("classes", name) for name in knob("classes") or ()},
         containers=containers,
+        container_init=init,
         inbound=inbound is not False,
     )
     if mode == "bridge":

@@ -18,6 +18,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.verb in ("up", "build") and arguments.vm and arguments.condor != rootfs.BOOTABLE:
         parser.error(f"--vm boots only --condor {rootfs.BOOTABLE}")
+    if arguments.verb in ("up", "build") and arguments.gridengine and arguments.condor != rootfs.BOOTABLE:
+        parser.error("a pool runs either --gridengine or --condor")
     if not _VALID_NAME.fullmatch(NAME):
         parser.error(f"DOCKER_NET_SANDBOX_NAME is {NAME!r}; use at most 40 letters, digits, - and _")
     if os.geteuid() != 0:
@@ -33,7 +35,7 @@ def main() -> int:
         match arguments.verb:
             case "up":
                 checkout = None if arguments.stock else str(CHECKOUT)
-                layout = arguments.two_hosts, arguments.default_intervals
+                layout = arguments.two_hosts, arguments.default_intervals, arguments.gridengine
                 pool.up(Spec(arguments.condor, arguments.vm, arguments.slots, checkout, *layout))
             case "exec":
                 pool.execute(arguments.command, arguments.user, arguments.far)
@@ -47,7 +49,7 @@ def main() -> int:
                 for name in names():
                     print(name or "(default)")
             case "build":
-                pool.build(Spec(arguments.condor, arguments.vm, slots=0, checkout=str(CHECKOUT)))
+                pool.build(Spec(arguments.condor, arguments.vm, 0, str(CHECKOUT), gridengine=arguments.gridengine))
     except (SandboxError, OSError) as error:
         say(str(error))
         return 1
@@ -60,7 +62,7 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pool",
-        description="A real, throwaway HTCondor pool on this machine, with no route to anywhere else.",
+        description="A real, throwaway HTCondor or Grid Engine pool on this machine, with no route to anywhere else.",
         epilog="Pools with different values of $DOCKER_NET_SANDBOX_NAME run side by side. "
         "Their cache is in $DOCKER_NET_SANDBOX_CACHE, by default /var/cache/condor_docker_net-sandbox. "
         "Delete it, with all pools down, to get newer packages.",
@@ -71,9 +73,10 @@ def _parser() -> argparse.ArgumentParser:
     build = verbs.add_parser("build", help="only put into the cache what `up` would need")
     for verb in (up, build):
         verb.add_argument("--condor", type=int, choices=rootfs.SUITES, default=25, help="its version (default 25)")
+        verb.add_argument("--gridengine", action="store_true", help="Grid Engine instead of HTCondor")
         verb.add_argument("--vm", action="store_true", help="in an emulated machine with systemd and cgroup v2")
     up.add_argument("--stock", action="store_true", help="without the plugin")
-    up.add_argument("--two-hosts", action="store_true", help="with the access point on the far host")
+    up.add_argument("--two-hosts", action="store_true", help="with the access point or qmaster on the far host")
     up.add_argument("--default-intervals", action="store_true", help="updating its ads as seldom as a real pool")
     up.add_argument("--slots", type=_positive, default=8, metavar="N", help="jobs at a time (default 8)")
 

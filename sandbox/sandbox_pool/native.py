@@ -23,7 +23,7 @@ _FORK_INIT = '"$@" >&2 & echo $!'
 
 def build(spec: Spec) -> list[Path]:
     """Return the layers of the pool's root, lowest first."""
-    root = rootfs.ensure_root(spec.condor)
+    root = rootfs.ensure_root(spec)
     return [root, product.ensure_dependencies(root)] if spec.checkout else [root]
 
 

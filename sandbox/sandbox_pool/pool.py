@@ -1,23 +1,20 @@
 """A pool's life, which is the same whether it is native or a virtual machine."""
 
 import os
-import secrets
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn, Protocol
 
-from . import cache, native, product, vm
+from . import cache, native, product, schedulers, vm
 from .machine import SandboxError, run, say, tail
 from .state import CHECKOUT, CONSOLE, FOLDER, GUEST_FILES_INSIDE, Spec, State, names
 
-_PROVISION = f"{GUEST_FILES_INSIDE}/provision"
 _SOURCE = "/opt/src"
-_POOL_ADDRESS, _FAR_ADDRESS = "192.0.2.1", "192.0.2.2"
-_DEFAULT_INTERVALS = "sed -i /UPDATE_INTERVAL/d /etc/condor/config.d/*"
 _UNPACK = 'rm -rf "$0"; mkdir "$0"; tar -x -C "$0" --no-same-owner --touch; chmod -R a+rX "$0"'
 
 
@@ -111,48 +108,28 @@ def _run(state: State, *command: str, stdin: bytes = b"", far: bool = False) -> 
 
 
 def _provision(state: State) -> None:
-    _run(state, _PROVISION, "config", str(state.spec.slots))
-    if state.spec.default_intervals:
-        _run(state, "sh", "-ec", _DEFAULT_INTERVALS)
-    if state.spec.two_hosts:
-        _run(state, f"{GUEST_FILES_INSIDE}/separate")
-        secret = secrets.token_hex().encode()
-        _run(state, _PROVISION, "role", "ap", _FAR_ADDRESS, _FAR_ADDRESS, stdin=secret, far=True)
-        _run(state, _PROVISION, "role", "ep", _POOL_ADDRESS, _FAR_ADDRESS, stdin=secret)
-    _run(state, "sandbox-service", "start", "docker")
-    _run(state, _PROVISION, "image")
-    if state.spec.checkout:
-        _install_product(state)
-    if state.spec.vm:
-        # Emulated on a busy machine, the startd's trial container fails, and the node then offers no Docker.
-        _run(state, "tee", "/etc/condor/config.d/52-no-docker-trial", stdin=b"DOCKER_PERFORM_TEST = false\n")
-        _run(state, "systemctl", "enable", "condor.service")
-    if state.spec.two_hosts:
-        _run(state, "sandbox-service", "start", "condor", far=True)
-    _run(state, "sandbox-service", "start", "condor")
+    start = schedulers.start_gridengine if state.spec.gridengine else schedulers.start_htcondor
+    start(state.spec, partial(_run, state), lambda: _install_product(state) if state.spec.checkout else None)
 
 
 def _install_product(state: State) -> None:
     _run(state, "sh", "-ec", _UNPACK, _SOURCE, stdin=product.archive())
-    _run(state, _PROVISION, "product", _SOURCE)
+    _run(state, schedulers.PROVISION, "product", _SOURCE)
     if state.spec.two_hosts:
-        _run(state, _PROVISION, "product", _SOURCE, far=True)
+        _run(state, schedulers.PROVISION, "product", _SOURCE, far=True)
 
 
 def _await_slots(state: State) -> None:
-    slot = "HasDocker =?= true"
-    if state.spec.checkout:
-        slot += " && DockerNetHealthy =?= true"
-    ready = f'MyType == "Scheduler" || (MyType == "Machine" && {slot})'
+    lack: str | None = "the pool has stopped"
     deadline = time.monotonic() + _backend(state).PATIENCE
     while state.alive() and time.monotonic() < deadline:
-        # The query fails until the collector is there.
-        with suppress(SandboxError):
-            ads = _run(state, "condor_status", "-any", "-constraint", ready, "-af", "MyType")
-            if {"Scheduler", "Machine"} <= set(ads.split()):
+        try:
+            if not (lack := schedulers.lacks(state.spec, partial(_run, state))):
                 return
+        except SandboxError as error:
+            lack = str(error)
         time.sleep(1 if state.spec.vm else 0.2)
-    raise SandboxError(f"jobs cannot run: the collector lacks the schedd, or a slot with {slot}")
+    raise SandboxError(f"jobs cannot run: {lack}")
 
 
 def _show_logs(state: State) -> None:

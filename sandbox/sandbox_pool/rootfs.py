@@ -1,4 +1,4 @@
-"""Debian root file systems that hold HTCondor and Docker, and layers on top of them."""
+"""Debian root file systems that hold a scheduler and Docker, and layers on top of them."""
 
 import re
 import shutil
@@ -7,12 +7,15 @@ from pathlib import Path
 
 from . import cache
 from .machine import SandboxError, apt_get, ensure_programs, run
+from .state import Spec
 
 SUITES = {25: "forky", 23: "trixie"}
 BOOTABLE = 25
+GRIDENGINE_SUITE = "trixie"  # later releases of Debian have dropped it
+GRIDENGINE_PACKAGES = ("gridengine-master", "gridengine-exec", "gridengine-client")
 
 PACKAGES = (
-    *("minicondor", "docker.io", "docker-cli", "python3", "python3-venv"),
+    *("docker.io", "docker-cli", "python3", "python3-venv"),
     *("busybox-static", "iproute2", "nftables", "iptables", "iperf3", "dnsmasq-base", "netbase"),
     *("openssh-client", "openssh-server", "sudo", "gcc", "libc6-dev"),
     *("procps", "util-linux", "mount", "tini"),
@@ -26,6 +29,9 @@ DPKG_OPTIONS = (
     "force-unsafe-io",
     *(f"path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")),
 )
+
+# Or the package would set up a cluster, for the machine that builds the root.
+_NO_CLUSTER = "gridengine-common shared/gridengineconfig boolean false"
 
 # How the machine reaches its mirror. The rest of `Acquire` describes its own version of apt.
 _TRANSPORT_SETTING = re.compile(r"Acquire::(Check-Valid-Until|Check-Date|Retries|ForceIPv[46]|https?::\S+) ")
@@ -41,12 +47,14 @@ exec chroot "$scratch/root" /usr/bin/env -i PATH=/usr/sbin:/usr/bin LANG=C.UTF-8
 """
 
 
-def ensure_root(condor: int) -> Path:
-    suite = SUITES[condor]
-    packages = PACKAGES + (BOOT_PACKAGES if condor == BOOTABLE else ())
-
+def ensure_root(spec: Spec) -> Path:
+    if spec.gridengine:
+        name, suite, scheduler, boots = "gridengine", GRIDENGINE_SUITE, [*GRIDENGINE_PACKAGES], spec.vm
+    else:
+        name, suite, scheduler, boots = str(spec.condor), SUITES[spec.condor], ["minicondor"], spec.condor == BOOTABLE
+    packages = (*scheduler, *PACKAGES, *(BOOT_PACKAGES if boots else ()))
     inputs = [suite, *packages, *DPKG_OPTIONS]
-    return cache.ensure(f"root-{condor}", inputs, lambda root: bootstrap(root, suite, packages))
+    return cache.ensure(f"root-{name}", inputs, lambda root: bootstrap(root, suite, packages))
 
 
 def bootstrap(root: Path, suite: str, packages: Sequence[str], variant: str = "apt") -> None:
@@ -55,6 +63,7 @@ def bootstrap(root: Path, suite: str, packages: Sequence[str], variant: str = "a
     run(
         *("unshare", "--mount", "mmdebstrap", "--mode=root", f"--variant={variant}"),
         f"--include={','.join(packages)}",
+        f'--essential-hook=echo {_NO_CLUSTER} | chroot "$1" debconf-set-selections',
         *(f"--dpkgopt={option}" for option in DPKG_OPTIONS),
         *(f"--aptopt={setting}" for setting in _transport_settings()),
         *(suite, root, f"deb {_mirror()} {suite} main"),

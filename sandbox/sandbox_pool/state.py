@@ -41,6 +41,8 @@ class Spec:
     """Whether `far` is the access point and central manager."""
     default_intervals: bool = False
     """Whether ads are updated as seldom as in a real pool."""
+    gridengine: bool = False
+    """Whether it runs Grid Engine instead of HTCondor."""
 
 
 @dataclass(frozen=True)

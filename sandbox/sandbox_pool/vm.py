@@ -39,7 +39,7 @@ def build(spec: Spec) -> Path:
             "ssh": "openssh-client",
         }
     )
-    return _ensure_image()
+    return _ensure_image(spec)
 
 
 def boot(state: State) -> None:
@@ -88,8 +88,8 @@ def halt(state: State) -> None:
         state.leader.kill()
 
 
-def _ensure_image() -> Path:
-    root = rootfs.ensure_root(rootfs.BOOTABLE)
+def _ensure_image(spec: Spec) -> Path:
+    root = rootfs.ensure_root(spec)
     # Also for a stock pool, which leaves them unused, so that one image serves both.
     dependencies = product.ensure_dependencies(root)
 

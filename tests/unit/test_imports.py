@@ -18,7 +18,7 @@ ROWS = [
     {"cli"},
     {"install"},
     {"daemon", "access_point", "tracking"},
-    {"schedulers/htcondor", "schedulers"},
+    {"schedulers/htcondor", "schedulers/gridengine", "schedulers"},
     {"core/parts"},
     {"core"},
     {"network", "cgroups", "docker", "accounting", "devices", "settings", "admin_hooks"},
@@ -106,3 +106,9 @@ def test_what_setup_copies_out_needs_only_the_standard_library():
     copied = {path for pattern in files.COPIED for path in PACKAGE.glob(pattern)}
     assert {used for user, used in OURS if user in copied} <= copied
     assert {path.name for path, name in OTHERS if path in copied and name not in sys.stdlib_module_names} == set()
+
+
+def test_only_the_installer_knows_grid_engine_and_the_daemon_knows_no_scheduler():
+    users = {name: {room(user) for user, used in OURS if room(used) == name} - {name} for name in ROWS[3]}
+    assert users["schedulers/gridengine"] == {"install"}
+    assert "daemon" not in users["schedulers/htcondor"]

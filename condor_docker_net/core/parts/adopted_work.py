@@ -89,7 +89,7 @@ class AdoptedWork(Part):
         adoption.inside = bool(run.part(sockets.Sockets).record.socket_map) and not as_slice
         record.current.append(adoption)
         run.save()
-        limit = await asyncio.to_thread(cgroup.parent.share_memory_limit, but=ADOPTED)
+        limit = await asyncio.to_thread(cgroup.parent.share_memory_limit, ADOPTED, run.spec.memory_limit)
         if adoption.slice:
             await cgroup.make_annex(limit)
             await asyncio.to_thread(slices.start, adoption.slice, cgroup.weight)

@@ -200,10 +200,10 @@ class Tracer:
     async def _copy(self) -> None:
         """Bring the copy for `whois --pool` up to date. It belongs to the owner of the scheduler's logs."""
         node, began = self._node, time.monotonic()
-        if began < self._copy_due or not self._log.path.exists():
+        if began < self._copy_due or not node.config.effective.get("LOG") or not self._log.path.exists():
             return
         try:
-            owner = os.stat(node.config.effective.get("LOG", "/")).st_uid
+            owner = os.stat(node.config.effective["LOG"]).st_uid
             sources = self._log, Ledger(node.settings.ledger), node.settings.class_networks
             await asyncio.to_thread(log_copy.update, paths.WHOIS, owner, *sources)
             node.warnings.set("whois copy", None)

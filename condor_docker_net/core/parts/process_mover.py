@@ -36,7 +36,9 @@ class ProcessMover:
             if first := run_of(self._run.runs, target.pid):
                 raise Error(f"{target} already belongs to {first}")
             if self._is_vital(target.pid):
-                raise Error(f"{target} is part of the system, HTCondor or this daemon, and would be ended with the job")
+                raise Error(
+                    f"{target} is part of the system, the scheduler or this daemon, and would be ended with the job"
+                )
             for over in [each for each in work.record.current if each.pid and not work.cgroup_of(each).processes()]:
                 await work.retire(over)
             adoption = await work.begin(by)

@@ -33,8 +33,7 @@ from ...values import VM_UNIVERSE, Policy
 from ...wire import protocol
 from . import chirp, postcmd, request
 from .hooks.ad import has_sandbox
-from .scheduler import STARTD, STARTER
-from .starter import Starter
+from .starter import STARTD, STARTER, Starter
 
 
 def _is_hook(peer: Peer) -> bool:

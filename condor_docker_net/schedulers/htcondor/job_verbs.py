@@ -203,6 +203,7 @@ async def finish(core: Core, peer: Peer) -> Reply:
 VERBS: Verbs = {
     "enter": (enter, 1),
     "offer": (offer, 0),
+    "join": (join, 0),
     "failed": (failed, 1),
     "exec-failed": (exec_failed, 2),
     "docker-create": (docker_create, None),

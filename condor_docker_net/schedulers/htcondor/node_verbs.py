@@ -3,11 +3,11 @@
 import functools
 import os
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from ... import __version__, attributes
-from ...core import Core, Node, NodeNetwork, Peer, Reply, Verbs, health, refusal, reply
+from ...core import Core, Handle, Node, NodeNetwork, Peer, Reply, Verbs, health, refusal, reply
 from ...errors import Error
 from ...settings import ads, policy
 from ...wire import protocol
@@ -34,7 +34,7 @@ async def site(core: Core, peer: Peer) -> Reply:
     return Reply(protocol.OK, _site_knobs(core.node))
 
 
-async def launch(handle: Callable[..., Awaitable[Reply]], core: Core, peer: Peer, *facts: bytes) -> Reply:
+async def launch(handle: Handle, core: Core, peer: Peer, *facts: bytes) -> Reply:
     """Run the plan of a launcher's role, which asks the other verbs in the launcher's name."""
     last = reply()  # a plan asks nothing more after an answer with descriptors
 

@@ -1,24 +1,40 @@
-"""HTCondor as the core sees it; core/scheduler.py describes each method."""
+"""HTCondor as the daemon sees it; core/scheduler.py and schedulers/__init__.py describe each method."""
 
 import signal
 from collections.abc import Mapping
+from functools import partial
 
 from ... import paths
-from ...core import Entry, Node, Run
+from ...core import Core, Entry, Handle, Node, Part, Run, Verbs
+from ...kernel import processes
 from ...kernel.system import read_or_empty, replace_file, run_program
-from . import conflicts, journal_v1
-from .starter import Starter
+from ...settings import config
+from . import admission, conflicts, job_verbs, journal_v1, node_verbs
+from .advertiser import Advertiser
+from .starter import STARTD, STARTER, Starter
 
-STARTER, STARTD = "condor_starter", "condor_startd"
 _REPORTS_AN_UPDATE = 4  # a report only waits in the starter for its next update, so a few for each are enough
 
 
 class HTCondor:
-    supervisor = STARTER
+    parts: tuple[type[Part], ...] = (Starter,)
     daemons: tuple[str, ...] = ("condor_master", STARTD, STARTER)
 
     def __init__(self, node: Node) -> None:
         self._node = node
+
+    def verbs(self, handle: Handle) -> Verbs:
+        launch: Verbs = {"launch": (partial(node_verbs.launch, handle), None)}
+        return admission.VERBS | job_verbs.VERBS | node_verbs.VERBS | launch
+
+    async def attend(self, core: Core) -> None:
+        await Advertiser(core).keep_current()
+
+    def configuration(self) -> config.Config:
+        return config.load()
+
+    def supervisor_of(self, pid: int, uid: int, parent: int) -> int | None:
+        return parent if processes.is_daemon(parent, STARTER) else None
 
     def conflicts(self) -> list[str]:
         return conflicts.find(self._node.config, self._node.settings)
@@ -44,3 +60,6 @@ class HTCondor:
 
     def upgrade(self, entry: Entry) -> Entry:
         return journal_v1.upgrade(entry["run"])
+
+
+SCHEDULER = HTCondor

@@ -15,6 +15,8 @@ from .job_filters import PARALLEL_UNIVERSE
 from .pool_ads import schedd_of
 from .route import Route
 
+STARTER, STARTD = "condor_starter", "condor_startd"
+
 
 class Starter(Part):
     name = "htcondor"

@@ -1,0 +1,48 @@
+"""`condor_docker_net doctor` for Grid Engine: its own checks, and those that hold under any scheduler."""
+
+import os
+from pathlib import Path
+
+from ...errors import Error
+from ...schedulers.gridengine import scheduler
+from .. import doctor
+from ..doctor import OK, PROBLEM, WARNING, Finding, Findings
+from ..files import Host
+from . import qconf, setup
+from .cluster import Cluster
+
+_COMMON = ("knobs", "cgroups", "network", "firewall", "policy", "hooks", "docker", "daemon")
+
+
+def examine(with_probe: bool, target: tuple[str, int] | None) -> list[Finding]:
+    try:
+        this, cluster = setup.inspect(), setup.find_cluster(set())
+    except Error as error:
+        return [Finding(setup.NAME, PROBLEM, f"{error}; mend that first")]
+    checks: list[doctor.Check] = [
+        ("files", lambda _: doctor.stale_files(setup.plan(this, cluster)), "all that setup writes is in place"),
+        ("accounts", _accounts, f"condor_qacct reads {this.settings.export_dir}"),
+    ]
+    if cluster:
+        checks.insert(1, ("cluster", lambda _: _cluster(this, cluster), "it has our hooks, thresholds and complexes"))
+        checks += [check for check in doctor.CHECKS if check[0] in _COMMON]
+    found = [Finding(setup.NAME, OK, "qmaster answers"), *doctor.run_checks(this, checks)]
+    return found + (doctor.probed(this, bool(cluster), target or _qmaster()) if with_probe else [])
+
+
+def _cluster(this: Host, cluster: Cluster) -> Findings:
+    yield from ((PROBLEM, text) for text in scheduler.unsupported(this.settings))
+    for what, _ in cluster.to_install(this.resources["Bandwidth"]):
+        yield PROBLEM, f"run condor_docker_net setup, which will {what}"
+
+
+def _accounts(this: Host) -> Findings:
+    if not os.path.isdir(this.settings.export_dir):
+        yield WARNING, "users cannot read condor_qacct; have DOCKER_NET_EXPORT_DIR name a folder that all hosts share"
+
+
+def _qmaster() -> tuple[str, int]:
+    variables = {"SGE_ROOT": "/var/lib/gridengine", "SGE_CELL": "default"} | qconf.environment()  # Debian's defaults
+    return Path(variables["SGE_ROOT"], variables["SGE_CELL"], "common/act_qmaster").read_text().strip(), setup.ports()[
+        0
+    ]

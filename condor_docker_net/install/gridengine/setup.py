@@ -1,0 +1,131 @@
+"""`condor_docker_net setup` for Grid Engine: safe to repeat, and under running jobs."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Iterator
+
+from ... import paths
+from ...errors import Error
+from ...kernel.system import PATH
+from ...schedulers.gridengine import scheduler
+from ...schedulers.gridengine.hooks import sensor, site
+from ...settings import knobs
+from ...wire import client
+from .. import deployment, files, host, node_drain, output_rules
+from ..files import File, Host
+from . import qconf
+from .cluster import Cluster
+
+NAME = "gridengine"
+_PROGRAMS = {"shepherd": "schedulers.gridengine.hooks.wrapper", "load-sensor": "schedulers.gridengine.hooks.sensor"}
+_DEBIANS_PROGRAMS = "/usr/lib/gridengine"
+
+
+def inspect(*, need_resources: bool = True) -> Host:
+    found = scheduler.configuration()
+    if need_resources and (obstacles := knobs.read(found.site)[1] + scheduler.unsupported(knobs.read(found.site)[0])):
+        raise Error("\n".join(obstacles))
+    return host.describe(found, paths.CONFIG_DIR, "qconf", need_resources=need_resources)
+
+
+def find_cluster(roles: set[str]) -> Cluster | None:
+    """Return the cluster's configuration for this host, if it is to be treated as an execution host."""
+    if roles and "ep" not in roles:
+        return None
+    if name := qconf.show("-se", socket.gethostname()).get("hostname"):
+        return Cluster(name)
+    if roles:
+        raise Error(f"{socket.gethostname()} is no execution host; start its execd first")
+    return None
+
+
+def ports() -> list[int]:
+    """Return qmaster's port and execd's."""
+    names, variables = ("sge_qmaster", "sge_execd"), qconf.environment()
+    return [int(variables.get(f"{name.upper()}_PORT") or socket.getservbyname(name, "tcp")) for name in names]
+
+
+def plan(this: Host, cluster: Cluster | None) -> list[File]:
+    """Return the files to write, or raise an Error that names what stands in the way."""
+    marker = File(paths.SCHEDULER, NAME + "\n")
+    if not cluster:
+        return [marker]
+    if not cluster.shepherd_cmd and qconf.items((cluster.shared | cluster.own).get("pag_cmd")):
+        raise Error("pag_cmd is set, and any shepherd_cmd turns it off; have a shepherd_cmd of your own run it")
+    shepherd = shutil.which(
+        cluster.shepherd_cmd or "sge_shepherd", path=f"{this.scheduler_bin}:{PATH}:{_DEBIANS_PROGRAMS}"
+    )
+    if not shepherd:
+        raise Error(f"{cluster.shepherd_cmd or 'sge_shepherd'} is not a program on this host")
+    known = site.Site(
+        host=cluster.host,
+        shepherd=[shepherd] if cluster.shepherd_cmd else [shepherd, "-bg"],
+        environment=qconf.environment(),
+        ports=ports(),
+        daemon=[] if this.has_systemd else [this.program, "daemon", "--log", str(paths.LOG)],
+        runs_on_failure=this.settings.on_failure == "run",
+    )
+    facts = File(
+        paths.LIBEXEC / os.path.basename(site.PATH), json.dumps(known._asdict(), indent=1, sort_keys=True) + "\n"
+    )
+    return [marker, facts, *files.of_node(this, _PROGRAMS)]
+
+
+def preview(roles: set[str]) -> Iterator[str]:
+    this, cluster = inspect(), find_cluster(roles)
+    yield from deployment.preview(plan(this, cluster))
+    yield from (f"would {what}" for what, _ in cluster.to_install(this.resources["Bandwidth"])) if cluster else ()
+
+
+def apply(roles: set[str]) -> Iterator[str]:
+    """Yield a line for each thing done. execd learns of our hooks last, when they and the daemon are there."""
+    this, cluster = inspect(), find_cluster(roles)
+    planned = plan(this, cluster)
+    if os.geteuid() != 0:
+        raise Error("setup must run as root; --dry-run shows what it would do")
+    os.umask(0o022)
+    paths.CONFIG_DIR.mkdir(parents=True, exist_ok=True)
+    changed, before = deployment.changes(planned)
+    yield from deployment.write(changed)
+    if not cluster:
+        yield f"this host runs no jobs; condor_qacct reads their records in {this.settings.export_dir}"
+        return
+    if this.settings.export_dir == paths.LOCAL_EXPORTS and cluster.host in qconf.names("-ss"):
+        paths.LOCAL_EXPORTS.mkdir(parents=True, exist_ok=True)  # so that its users can read this host's accounts
+    yield from deployment.finish_hooks(this, changed, before)
+    yield from deployment.start_daemon(this, changed)
+    yield from _run_daemon(restart=bool(before.get(files.RELEASE)))
+    for what, change in cluster.to_install(this.resources["Bandwidth"]):
+        change()
+        yield f"qconf: {what}"
+    yield from (f"warning: {text}" for text in output_rules.warnings(this.config))
+    if not (problems := client.command("health").arguments[0].decode()):
+        yield "jobs are counted from execd's next load report on"
+    elif this.settings.on_failure == "run":
+        yield f"jobs run uncounted here: {problems}"
+    else:
+        raise Error(f"all is installed, but this node takes no jobs: {problems}")
+
+
+def _run_daemon(*, restart: bool) -> Iterator[str]:
+    """Return when a daemon with this code and this configuration answers."""
+    words = site.load().daemon
+    if words and restart:  # execd may be down, and then nobody else would start its successor
+        with contextlib.suppress(client.Unreachable):
+            client.ask(b"restart")
+            yield "restarted the daemon"
+            time.sleep(0.2)  # for it to stop
+    else:
+        yield from deployment.renew_daemon(restart=restart)
+
+    def answers() -> bool:
+        if words:
+            sensor.revive(words)
+        return bool(node_drain.wait(lambda: bool(deployment.running_version()), 10))
+
+    if not node_drain.wait(answers, deployment.RESTART_SECONDS):
+        raise Error(f"the daemon has not started; see {paths.LOG if words else 'its log'}")
