@@ -14,7 +14,7 @@ MAIN_PATH := core and not slow
 apt_install = DEBIAN_FRONTEND=noninteractive flock /run/condor_docker_net-sandbox-apt.lock \
     sh -c 'apt-get update && apt-get install --yes --no-install-recommends $(1)'
 
-.PHONY: help demo test test-unit test-rest test-23 test-node-mode test-all test-real-time test-faults test-vm test-vm-all soak lint docs clean
+.PHONY: help demo demo-gridengine test-gridengine test test-unit test-rest test-23 test-node-mode test-all test-real-time test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: bench benchmark-accounting benchmark-pool
 .PHONY: packages test-packages
 .NOTPARALLEL:
@@ -25,6 +25,9 @@ help:
 demo: | python  ## run a vanilla and a Docker job on a throwaway pool
 	sandbox/demo
 
+demo-gridengine: | python  ## a job with a container on Grid Engine: stock's bill beside ours
+	sandbox/demo-gridengine
+
 test: | python  ## lint, the unit tests, and the main path on HTCondor 25
 	sandbox/pool build & $(MAKE) lint test-unit; status=$$?; wait $$! && exit $$status
 	$(SIDE_BY_SIDE) -m "not unit and ($(MAIN_PATH))"
@@ -32,7 +35,7 @@ test: | python  ## lint, the unit tests, and the main path on HTCondor 25
 test-unit: $(VENV)/ready  ## all that needs no pool, and no root
 	$(PYTEST) -m unit
 
-test-rest: packages  ## all on HTCondor 25 that `test` leaves out
+test-rest: packages  ## all on HTCondor 25 that `test` leaves out, and Grid Engine
 	@command -v git >/dev/null || $(call apt_install,git)
 	@command -v vagrant >/dev/null || $(call apt_install,vagrant)
 	$(SIDE_BY_SIDE) -m "not unit and not ($(MAIN_PATH))"
@@ -42,6 +45,9 @@ test-23: $(VENV)/ready  ## the main path on HTCondor 23, and two hosts at defaul
 
 test-node-mode: $(VENV)/ready  ## totals, policy, recovery and the fault run again, with vanilla jobs in node mode
 	$(SIDE_BY_SIDE) --mode=node $(addprefix tests/pool/test_,totals.py policy.py recovery.py soak.py)
+
+test-gridengine: $(VENV)/ready  ## only the tests on Grid Engine; POOL=vm runs their main path under systemd
+	$(if $(POOL),$(PYTEST) --pool=$(POOL) -m "gridengine and core",$(SIDE_BY_SIDE) -m gridengine)
 
 test-all: test test-rest test-23 test-node-mode  ## all that needs no virtual machine
 

@@ -53,10 +53,10 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--pool") != "vm":
-        elsewhere = [item for item in items if item.get_closest_marker("vm")]
-        config.hook.pytest_deselected(items=elsewhere)
-        items[:] = [item for item in items if item not in elsewhere]
+    unfit = {"25": ["vm"], "23": ["vm", "gridengine"], "vm": []}[config.getoption("--pool")]
+    elsewhere = [item for item in items if any(map(item.get_closest_marker, unfit))]
+    config.hook.pytest_deselected(items=elsewhere)
+    items[:] = [item for item in items if item not in elsewhere]
     # The shipping tests are the longest, and would leave all other workers waiting at the end.
     items.sort(key=lambda item: (_is_alone(item), not item.path.is_relative_to(TESTS / "shipping")))
 

@@ -233,7 +233,8 @@ class Run:
         state, node = self.state, self.node
         if state.failure and state.failure.verdict is not Verdict.UNCOUNTED:
             return state.failure
-        new = failures.decide(error, blame, self.spec, was_let_in=state.was_let_in, on_failure=node.settings.on_failure)
+        on_failure = "run" if self.spec.must_start else node.settings.on_failure
+        new = failures.decide(error, blame, self.spec, was_let_in=state.was_let_in, on_failure=on_failure)
         if new.gap:
             self.add_gap(new.gap)
         if new.verdict is not Verdict.CARRY_ON:

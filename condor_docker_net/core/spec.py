@@ -34,6 +34,7 @@ class RunSpec:
     privileged: bool = True  # the daemon makes the namespace; otherwise the job offers one, in a user namespace
     is_container: bool = False
     can_be_held: bool = False  # the scheduler can hold the job once it is running
+    must_start: bool = False  # it joins a job that is under way and would end with it, so it runs even uncounted
     services: dict[str, int] = field(default_factory=dict)  # the job's ports that are to be published, by name
     loopback_ports: tuple[int, ...] = ()  # the node's, which the admin lets jobs reach
     scheduler_ports: tuple[tuple[str, int], ...] = ()  # TCP addresses on the node's loopback, such as chirp's

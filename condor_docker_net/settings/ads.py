@@ -1,6 +1,7 @@
 """Parses ads, and takes values from them with care, because a job's owner controls its ad."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import classad2
@@ -34,6 +35,10 @@ def _parse(text: str) -> Any:
         return classad2.parseOne(text, classad2.ParserType.Old)
     except (classad2.ClassAdException, ValueError, StopIteration):
         return None
+
+
+def of(values: Mapping[str, attributes.Value]) -> Any:
+    return classad2.ClassAd({name: value for name, value in values.items() if value is not None})
 
 
 def scalar(ad: Any, name: str) -> Any:

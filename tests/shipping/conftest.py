@@ -2,7 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("sites")
+pytest.register_assert_rewrite("grid", "sites")
 
 
 @pytest.fixture
@@ -17,3 +17,15 @@ def hosts(running_hosts):
     ep.wait("an empty node", lambda: not ep.sh("ls /run/condor_docker_net/journal"))
     print(logs := ep.sh("cat /var/log/condor_docker_net/*.log") + ap.sh("cat /var/log/condor/DockerNetIngestLog || :"))
     assert "Traceback" not in logs
+
+
+@pytest.fixture
+def grid(running_grid):
+    """No test may leave a job or a container behind, a queue in an error state, or a traceback in the daemon's log."""
+    yield running_grid
+    print(running_grid.sh("qstat -f -explain aE -u '*'; tail -n 20 /var/spool/gridengine/execd/*/messages"))
+    running_grid.attempt("qdel -u '*'")
+    running_grid.wait("an empty cluster", lambda: not running_grid.attempt(running_grid.LEFT).stdout)
+    print(log := running_grid.news())
+    assert "Traceback" not in log
+    assert not running_grid.attempt("qselect -qs E").stdout

@@ -10,7 +10,6 @@ from ...errors import BadRequest, Error
 from ...kernel.system import run_program
 from ...settings import ads, parsers
 from ...values import VANILLA_UNIVERSE, Job
-from .hooks import spool
 from .hooks.site import Site
 
 _PARALLEL_UNIVERSE = 11  # to the policy, a job that needs the node's network
@@ -28,19 +27,26 @@ class Request:
 class Task:
     """What one shepherd runs: a job, a task of an array job, or a task of a parallel job."""
 
-    def __init__(self, config: bytes, host_file: bytes) -> None:
-        pairs = spool.pairs(config).items()
-        self._config = {key.decode(errors="replace"): value.decode(errors="replace") for key, value in pairs}
+    def __init__(self, config: bytes, host_file: bytes, parallel_task: str) -> None:
+        self._config: dict[str, set[str]] = {}
+        for key, value in re.findall(r"^[ =]*([^ =\n]+)[ =](.*)", config.decode(errors="replace"), re.MULTILINE):
+            self._config.setdefault(key, set()).add(value)
         try:
             self.number, self.array_task = int(self["job_id"]), int(self["ja_task_id"])
         except ValueError:
             raise Error("the shepherd's config file names no job") from None
-        self.parallel_task = self["pe_task_id"]
+        self.parallel_task = parallel_task[: ads.MAX_TEXT]
         self.spans_hosts = len({line.split()[0] for line in host_file.splitlines() if line.strip()}) > 1
         self.slots = max(self.integer("host_slots"), 1)
 
     def __getitem__(self, key: str) -> str:
-        return self._config.get(key, "")[: ads.MAX_TEXT]
+        """execd copies the job's arguments and paths into the file as they are, so they can add lines to it."""
+        value, *others = self._config.get(key, {""})
+        if others:
+            raise BadRequest(
+                f"an argument or a path of the job has a line that begins with {key}; use a script instead"
+            )
+        return value[: ads.MAX_TEXT]
 
     def integer(self, key: str) -> int:
         return int(self[key]) if self[key].isdecimal() else 0
@@ -50,7 +56,7 @@ class Task:
 
     @property
     def is_interactive(self) -> bool:
-        return bool(self["qrsh_control_port"]) and not self.parallel_task
+        return self["script_file"] in ("QRSH", "QRLOGIN", "QLOGIN", "INTERACTIVE") and not self.parallel_task
 
     def job(self, cell: str, run_number: int) -> Job:
         """A rerun has a new submission time, and so an id of its own on whichever node it runs."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ...attributes import Value
 from ...cgroups.layout import LEAF, OWN_BASE
 from ...core import (
     PASS,
@@ -60,11 +61,12 @@ class _RunNumbers(dict[tuple[int, int, str], int]):
         return self[key]
 
 
-async def start(core: Core, peer: Peer, config: bytes, host_file: bytes, restarted: bytes) -> Reply:
+async def start(core: Core, peer: Peer, config: bytes, host_file: bytes, part: bytes, restarted: bytes) -> Reply:
     """Admit the run and set it up. The reply has what the wrapper's child needs to enter it."""
     if peer.supervisor != peer.parent:
         raise Error("only the wrapper of a starting job may ask that")
-    run = core.by_supervisor.get(peer.parent) or await _admit(core, peer, Task(config, host_file), restarted)
+    task = Task(config, host_file, part.decode(errors="replace"))
+    run = core.by_supervisor.get(peer.parent) or await _admit(core, peer, task, restarted)
 
     async def set_up() -> Reply:
         await run.start(peer.pid)
@@ -107,28 +109,31 @@ async def _admit(core: Core, peer: Peer, task: Task, restarted: bytes) -> Run:
     def describe() -> Admission:
         ad = _ad(task, described, requests, gaps)
         record = Shepherd.Record(task.limit("h_cpu"), task.integer("submission_time") or None)
-        return Admission(_spec(node, peer, task, described, uid, ad, gaps), ad, gaps, {Shepherd.name: record})
+        text = "".join(f"{name} = {ads.expression(value)}\n" for name, value in ad.items() if value is not None)
+        return Admission(_spec(node, peer, task, described, uid, ad, gaps), text, gaps, {Shepherd.name: record})
 
     return await core.admit(described, (0, ""), describe)
 
 
-def _ad(task: Task, described: Job, requests: Mapping[str, Request], gaps: list[str]) -> str:
+def _ad(task: Task, described: Job, requests: Mapping[str, Request], gaps: list[str]) -> dict[str, Value]:
     values = task.attributes(described, requests)
     if asked := requests.get("bandwidth"):
         values["RequestBandwidth"] = (megabits := job.megabits(asked)) * (1 if task.parallel_task else task.slots)
         if megabits and megabits == asked.value:
             gaps.append(f"to Grid Engine bandwidth={asked.text} is bits, so it reserved nothing; write {asked.text}M")
-    return "".join(f"{name} = {ads.expression(value)}\n" for name, value in values.items() if value is not None)
+    return values
 
 
-def _spec(node: Node, peer: Peer, task: Task, described: Job, uid: int, ad: str, gaps: list[str]) -> RunSpec:
+def _spec(
+    node: Node, peer: Peer, task: Task, described: Job, uid: int, ad: Mapping[str, Value], gaps: list[str]
+) -> RunSpec:
     settings, run_id = node.settings, secrets.token_hex(5)
-    if task["qrsh_control_port"] or task.name_of("pe"):  # qrsh and its shepherd call each other at the node's address
+    if task.is_interactive or task.name_of("pe"):  # qrsh and its shepherd call each other at the node's address
         settings = replace(settings, default_mode=_NODE_MODE)
     # The wrapper is root, and so needs none of the ways in.
     abilities = replace(node.shared(NodeNetwork).abilities, namespaces=not probe.forbidden() & {"net", "mnt"})
-    slot = ads.parse(f"Name = {ads.expression(described.slot)}\nCpus = {described.cpus}".encode())
-    mode, limits = policy.decide(settings, slot, ads.parse(ad.encode()), abilities)
+    slot = ads.of({"Name": described.slot, "Cpus": described.cpus})
+    mode, limits = policy.decide(settings, slot, ads.of(ad), abilities)
     if mode == policy.FALLBACK:
         mode = "host"
         gaps.append("the job ran on the node's network, and was counted at its sockets: a sysctl forbids namespaces")
@@ -146,6 +151,7 @@ def _spec(node: Node, peer: Peer, task: Task, described: Job, uid: int, ad: str,
         mode=mode,
         policy=limits,
         can_be_held=True,
+        must_start=bool(task.parallel_task),
         loopback_ports=() if mode == "none" else settings.loopback_ports,
         memory_limit=int(memory) if memory else None,
         marker_group=task.integer("add_grp_id") or None,
@@ -189,7 +195,7 @@ async def finish(core: Core, peer: Peer, usage: bytes) -> Reply:
 
 
 VERBS: Verbs = {
-    "shepherd-start": (start, 3),
+    "shepherd-start": (start, 4),
     "shepherd-failed": (failed, 1),
     "shepherd-suspended": (suspended, 1),
     "shepherd-finish": (finish, 1),

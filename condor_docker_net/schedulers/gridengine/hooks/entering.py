@@ -41,7 +41,13 @@ def ask(verb: bytes, *arguments: bytes, patience: float, timeout: float) -> prot
 def become_shepherd(site: Site, environment: Mapping[bytes, bytes], counted: int) -> int:
     """Return only if the job must not start, with the exit status. Writes a byte to `counted` if there is a run."""
     config, variables = spool.pairs(spool.read("config")), spool.pairs(spool.read("environment"))
-    facts = spool.read("config"), spool.read("pe_hostfile"), variables.get(b"RESTARTED", b"")[:9]
+    task = spool.parallel_task()
+    facts = (
+        spool.read("config"),
+        spool.read("../pe_hostfile" if task else "pe_hostfile"),
+        task,
+        variables.get(b"RESTARTED", b"")[:9],
+    )
     reply = ask(b"shepherd-start", *facts, patience=_PATIENCE_SECONDS, timeout=WHILE_HOOKS_RUN)
     if reply.word == protocol.OK:
         os.write(counted, b"!")
@@ -53,7 +59,7 @@ def become_shepherd(site: Site, environment: Mapping[bytes, bytes], counted: int
         spool.fail(spool.JOB_ERROR, reply.text.encode())
         return spool.JOB_ERROR
     # A parallel task that fails takes its whole job with it, and the work that this has done.
-    may_go_uncounted = reply.word == protocol.REFUSED and (site.runs_on_failure or config.get(b"pe_task_id"))
+    may_go_uncounted = reply.word == protocol.REFUSED and (site.runs_on_failure or task)
     if reply.word not in (protocol.OK, protocol.PASS) and not may_go_uncounted:
         spool.fail(spool.TRY_AGAIN, reply.text.encode())
         time.sleep(0 if signal.SIGTSTP in signal.sigpending() else _PAUSE_SECONDS)

@@ -14,6 +14,12 @@ def pairs(text: bytes) -> dict[bytes, bytes]:
     return dict(line.partition(b"=")[::2] for line in text.split(b"\n") if b"=" in line)
 
 
+def parallel_task() -> bytes:
+    """Return the id of a parallel job's task, whose directory is inside the job's; or nothing for the job itself."""
+    above, name = os.path.split(os.getcwdb())
+    return b"" if os.path.basename(above) == b"active_jobs" else name
+
+
 def read(name: str) -> bytes:
     return read_or_empty(name).replace(b"\0", b"")
 
