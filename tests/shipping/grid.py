@@ -53,11 +53,6 @@ class Grid(Host):
             self.sh(f"python3 {GUEST}/ask.py reload")
             yield
 
-    def edit(self, kind, name, **values):
-        """Shell text that adds a configuration or another object from `qconf`'s template, with these values."""
-        lines = "".join(f"{key} {value}\n" for key, value in values.items())
-        return f"cd $(mktemp -d); printf %s '{lines}' >{name}; qconf -{kind} {name}"
-
 
 def _figure(text):
     match = re.match(r"([\d.]+)(?:s|([KMG]?)B)?(?: |$)", text)

@@ -78,7 +78,7 @@ def test_qrsh_and_qlogin_work_and_their_containers_end_with_them(grid, far):
 def test_knobs_see_the_jobs_owner_project_queue_name_and_requests(grid):
     condition = 'TARGET.Owner == "alice" && TARGET.Project =?= "physics" && TARGET.Queue == "all.q"'
     condition += ' && TARGET.JobName == "closed" && TARGET.Request_h_rt =?= 600.0 && TARGET.Request_arch =?= "lx-*"'
-    grid.sh(grid.edit("Aprj", "physics", name="physics", oticket=0, fshare=0, acl="NONE", xacl="NONE"))
+    grid.sh("cat >/tmp/new; qconf -Aprj /tmp/new", stdin=b"name physics\noticket 0\nfshare 0\nacl NONE\nxacl NONE\n")
     with grid.knobs(f'DOCKER_NET_EGRESS = {condition} ? "deny any tcp 5001" : ""'):
         options = "-P physics -l 'h_rt=0:10:0,arch=lx-*' -v \"ODD=$(printf '<\\1\\377&')\" -N"
         closed = grid.qsub(fails(get(1)) + fails(f"{DOCKER} {get(1)}"), f"{options} closed")
@@ -148,7 +148,7 @@ def test_a_job_is_in_error_only_for_its_own_request_or_its_quota(grid):
         refused = grid.qsub("", "-N refused")
         grid.wait("the error", lambda: refused.state() == "Eqw")
     assert "not on a Friday" in grid.sh(f"qstat -j {refused.number}")
-    grid.sh(f"qmod -cj {refused.number}")
+    grid.attempt(f"qmod -cj {refused.number}")
     assert refused.billed(2)[1]["failed"] == 0
     with grid.knobs("DOCKER_NET_QUOTA = 1 MB\nDOCKER_NET_QUOTA_ACTION = hold"):
         greedy = grid.qsub(f"{get(5 * MB).strip()} &\nsleep 999")

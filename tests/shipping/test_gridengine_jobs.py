@@ -55,8 +55,8 @@ def test_qacct_has_the_job_with_its_containers_once_and_the_share_tree_is_charge
     assert (run["Owner"], run["ExitCode"], run["Machine"], run["NetworkMode"]) == ("alice", 0, "pool", "node")
 
     def charged():
-        monitor = "SGE_ROOT=/var/lib/gridengine /usr/lib/gridengine/sge_share_mon -c 1 -x"
-        return float(re.search(r"cpu=([\d.]+)", grid.attempt(monitor).stdout + "cpu=0")[1])
+        monitor = "SGE_ROOT=/var/lib/gridengine /usr/lib/gridengine/sge_share_mon -c 1 -x -n"
+        return float(re.search(r"\bcpu=([\d.]+)", grid.attempt(monitor).stdout + " cpu=0")[1])
 
     grid.wait("the share tree", lambda: charged() >= 0.95 * bill["cpu"])
 

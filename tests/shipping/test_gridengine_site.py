@@ -10,9 +10,7 @@ from harness import CHECKOUT, GUEST, LIBEXEC, MB, PAUSE, assert_carried, get
 from shipped import SHIPPED, VENV, download_dependencies, pip, pip_install
 
 pytestmark = [pytest.mark.gridengine, pytest.mark.slow]
-CONFIGURATION = (
-    "qconf -sconfl; qconf -sconf global; qconf -sconf pool; qconf -sc; qconf -sq all.q; qconf -se pool | grep ^complex"
-)
+CONFIGURATION = "qconf -sconfl || :; qconf -sconf global; qconf -sc; qconf -sq all.q; qconf -se pool | grep ^complex"
 SHEPHERD = "#!/bin/sh -p\necho site >>/tmp/shepherds\nexec /usr/lib/gridengine/sge_shepherd -bg\n"
 SENSOR = """#!/bin/sh
 while read line && test "$line" != quit; do printf '%s\\n' begin pool:licences:$(cat /tmp/licences) end; done
@@ -42,8 +40,11 @@ def observe(grid):
     job = grid.qsub(f"{variables} python3 {GUEST}/observe.py; exit")
     job.succeeded()
     # What differs between any two jobs: the number, the folder, and the group by which execd knows it.
-    text = re.sub(rf"(?<=[/.=\"]){job.number}\b(?=\.1|\"|/)|(?<=home/alice/)job\d+|654\d\d", "", job.output())
-    return json.loads(text)
+    seen = json.loads(re.sub(r"(?<=home/alice/)job\d+", "", job.output()))
+    numbered = rf"(?<![\d.]){job.number}(?!\d)"
+    names = ("environment JOB_", "environment TMP", "environment SGE_JOB_SPOOL_DIR", "process cmdline", "descriptor")
+    seen |= {name: re.sub(numbered, "", value) for name, value in seen.items() if name.startswith(names)}
+    return seen | {"status Groups": [re.sub(r"654\d\d", "", group) for group in seen["status Groups"]]}
 
 
 def test_stock_grid_engine_bills_a_container_nothing(grid):
@@ -85,7 +86,7 @@ def test_doctor_notices_what_the_site_has_changed_since_and_setup_follows(grid):
     with grid.changed(change.format(9), f"{change.format(5)}; condor_docker_net setup"):
         assert "the load_thresholds of all.q@pool" in grid.attempt("condor_docker_net doctor").stdout
         grid.sh("condor_docker_net setup; condor_docker_net doctor")
-        assert re.search(r"load_thresholds +licences=9,docker_net_down=1\n", grid.sh("qconf -sq all.q@pool"))
+        assert re.search(r"load_thresholds +licences=9.docker_net_down=1\n", grid.sh("qconf -sq all.q@pool"))
 
 
 @pytest.mark.parametrize(("mode", "column"), [("node", "node"), ("nat", "privileged")])

@@ -25,26 +25,25 @@ def test_limits_are_read_as_grid_engine_writes_them(text, value):
 
 def test_a_limit_is_for_each_slot_unless_it_is_consumed_by_the_job():
     limits = b"h_vmem=1G\nh_vmem_is_consumable_job=1\nh_rss=1G\nh_cpu=INFINITY\n"
-    task = job.Task(CONFIG + limits, b"", "")
+    task = job.Task(CONFIG + limits, "")
     assert [task.limit(name) for name in ("h_vmem", "h_rss", "h_cpu")] == [1 << 30, 4 << 30, None]
 
 
 def test_each_task_of_a_parallel_job_has_an_id_of_its_own():
-    hosts = b"a 2 all.q@a UNDEFINED\na 2 big.q@a UNDEFINED\n"
-    assert not job.Task(CONFIG, hosts, "").spans_hosts and job.Task(CONFIG, hosts + b"b 1 all.q@b X\n", "").spans_hosts
-    ids = [job.Task(CONFIG, hosts, name).job("default", 1).global_id for name in ("", "1.a", "2.a")]
+    assert [job.Task(CONFIG + b"pe_slots=%d" % count, "").spans_hosts for count in (4, 5)] == [False, True]
+    ids = [job.Task(CONFIG, name).job("default", 1).global_id for name in ("", "1.a", "2.a")]
     assert ids == ["default#19.0#7", "default/1.a#19.0#7", "default/2.a#19.0#7"]
 
 
 @pytest.mark.parametrize("line", [b"job_owner=bob", b"job_owner bob", b" =job_owner=bob"])
 def test_a_second_value_in_any_form_that_the_shepherd_reads_is_refused(line):
     with pytest.raises(BadRequest, match="begins with job_owner"):
-        job.Task(CONFIG + b"job_arg0=x\n" + line + b"\n", b"", "").job("default", 1)
+        job.Task(CONFIG + b"job_arg0=x\n" + line + b"\n", "").job("default", 1)
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\n\0"), max_size=50))
 def test_any_name_stays_one_string_in_the_ad(name):
-    task = job.Task(CONFIG + f"job_name={name}\n".encode(), b"", "")
+    task = job.Task(CONFIG + f"job_name={name}\n".encode(), "")
     values = task.attributes(task.job("default", 1), {name: job.Request(name, name)})
     assert ads.evaluate("strcat(TARGET.Owner, TARGET.JobName)", ads.of({}), ads.of(values)) == f"alice{name}"
 

@@ -27,7 +27,7 @@ class Request:
 class Task:
     """What one shepherd runs: a job, a task of an array job, or a task of a parallel job."""
 
-    def __init__(self, config: bytes, host_file: bytes, parallel_task: str) -> None:
+    def __init__(self, config: bytes, parallel_task: str, *, is_remote: bool = False) -> None:
         self._config: dict[str, set[str]] = {}
         for key, value in re.findall(r"^[ =]*([^ =\n]+)[ =](.*)", config.decode(errors="replace"), re.MULTILINE):
             self._config.setdefault(key, set()).add(value)
@@ -36,8 +36,8 @@ class Task:
         except ValueError:
             raise Error("the shepherd's config file names no job") from None
         self.parallel_task = parallel_task[: ads.MAX_TEXT]
-        self.spans_hosts = len({line.split()[0] for line in host_file.splitlines() if line.strip()}) > 1
         self.slots = max(self.integer("host_slots"), 1)
+        self.spans_hosts = is_remote or self.integer("pe_slots") > self.slots  # a remote host knows only its own slots
 
     def __getitem__(self, key: str) -> str:
         """execd copies the job's arguments and paths into the file as they are, so they can add lines to it."""

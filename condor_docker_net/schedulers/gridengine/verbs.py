@@ -61,11 +61,11 @@ class _RunNumbers(dict[tuple[int, int, str], int]):
         return self[key]
 
 
-async def start(core: Core, peer: Peer, config: bytes, host_file: bytes, part: bytes, restarted: bytes) -> Reply:
+async def start(core: Core, peer: Peer, config: bytes, part: bytes, remote: bytes, restarted: bytes) -> Reply:
     """Admit the run and set it up. The reply has what the wrapper's child needs to enter it."""
     if peer.supervisor != peer.parent:
         raise Error("only the wrapper of a starting job may ask that")
-    task = Task(config, host_file, part.decode(errors="replace"))
+    task = Task(config, part.decode(errors="replace"), is_remote=bool(remote))
     run = core.by_supervisor.get(peer.parent) or await _admit(core, peer, task, restarted)
 
     async def set_up() -> Reply:

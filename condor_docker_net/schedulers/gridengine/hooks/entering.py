@@ -42,12 +42,8 @@ def become_shepherd(site: Site, environment: Mapping[bytes, bytes], counted: int
     """Return only if the job must not start, with the exit status. Writes a byte to `counted` if there is a run."""
     config, variables = spool.pairs(spool.read("config")), spool.pairs(spool.read("environment"))
     task = spool.parallel_task()
-    facts = (
-        spool.read("config"),
-        spool.read("../pe_hostfile" if task else "pe_hostfile"),
-        task,
-        variables.get(b"RESTARTED", b"")[:9],
-    )
+    is_remote = bool(task) and not os.path.exists("../config")  # the job's own shepherd is on another host
+    facts = spool.read("config"), task, b"remote" * is_remote, variables.get(b"RESTARTED", b"")[:9]
     reply = ask(b"shepherd-start", *facts, patience=_PATIENCE_SECONDS, timeout=WHILE_HOOKS_RUN)
     if reply.word == protocol.OK:
         os.write(counted, b"!")
