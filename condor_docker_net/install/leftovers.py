@@ -12,7 +12,7 @@ from .. import paths
 from ..cgroups import layout, parent
 from ..cgroups.layout import OWN_BASE, starter_of
 from ..kernel.system import PATH, run_program
-from ..network import conntrack, firewall, forwarding, iptables, links, namespaces
+from ..network import conntrack, firewall, forwarding, iptables, links, namespaces, sysctls
 from .files import Host
 
 _PREFIXES = (links.PREFIX, links.IFB_PREFIX)
@@ -36,6 +36,7 @@ def remove_rules(this: Host) -> Iterator[str]:
             )
         iptables.remove(program)
     conntrack.restore()
+    sysctls.restore(f"{sysctls.ROOT}/ipv4/conf/lo/*")
     if shutil.which("nft", path=PATH):
         entries = json.loads(run_program("nft", "--json", "list", "tables"))["nftables"]
         for table in (entry["table"] for entry in entries if "table" in entry):

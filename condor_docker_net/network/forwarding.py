@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..kernel.system import replace_file
 from ..paths import CLOSED_INTERFACES
-from . import bridges
+from . import bridges, sysctls
 from .links import run_id_of
 
 _SYSCTL = Path("/proc/sys/net")
@@ -36,7 +36,7 @@ def ensure(family: str) -> None:
         for path in interfaces if family == "ipv6" else ():
             # A forwarding node drops its advertised default route unless accept_ra is 2.
             if (path / "accept_ra").read_text().strip() == "1":
-                (path / "accept_ra").write_text("2")
+                sysctls.change(str(path / "accept_ra"), "2")
         (conf / "all/forwarding").write_text("1")
 
 
@@ -66,4 +66,5 @@ def restore(family: str) -> list[str]:
         others &= {row[5] for row in rows if row[3] == "00"}
     if not others:
         (conf / "all/forwarding").write_text("0")
+        sysctls.restore(f"{conf}/*/accept_ra")
     return sorted(others)

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from ipaddress import ip_address, ip_network
 
-from ..kernel.system import read_small, try_write
+from ..kernel.system import read_small
 from . import conntrack, netlink, nftables, own_name, sysctls
 from .links import NODE_MODE_GROUP
 from .nftables import chain
@@ -96,9 +96,9 @@ def remove() -> None:
 def let_loopback_forward() -> None:
     """Let packets that go round again pass the kernel's check of source addresses, which loopback normally skips."""
     folder = f"{sysctls.ROOT}/ipv4/conf"
-    try_write(f"{folder}/lo/accept_local", "1")
+    sysctls.change(f"{folder}/lo/accept_local", "1")
     if "1\n" in (read_small(f"{folder}/{name}/rp_filter") for name in ("all", "lo")):
-        try_write(f"{folder}/lo/rp_filter", "2")
+        sysctls.change(f"{folder}/lo/rp_filter", "2")
 
 
 def withheld() -> socket.socket:

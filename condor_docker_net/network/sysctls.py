@@ -1,14 +1,20 @@
-"""Copies the node's network sysctls into a job's namespace, which would otherwise have the kernel's defaults."""
+"""Copies the node's network sysctls into a job's namespace, which would otherwise have the kernel's defaults.
+
+It also keeps the old values of those that we change on the node.
+"""
 
 import contextlib
 import functools
 import io
+import json
 import os
 import stat
 import time
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ..kernel.system import read_small, try_write
+from ..kernel.system import read_small, replace_file, try_write
+from ..paths import CHANGED_SYSCTLS
 from . import namespaces
 
 ROOT = "/proc/sys/net"
@@ -51,3 +57,21 @@ def _read(file: io.FileIO) -> str | None:
         return (value if len(value) < _SHORT - 1 else os.pread(file.fileno(), _LONG, 0)).decode(errors="replace")
     except OSError:
         return None
+
+
+def change(path: str, value: str) -> None:
+    """Set one of the node's own sysctls, and note for `restore` what it was."""
+    if (old := read_small(path)) and old.strip() != value:
+        replace_file(CHANGED_SYSCTLS, json.dumps(_changed() | {path: old}).encode(), 0o600)
+        try_write(path, value)
+
+
+def restore(pattern: str) -> None:
+    for path, old in _changed().items():
+        if fnmatchcase(path, pattern):
+            try_write(path, old)
+
+
+def _changed() -> dict[str, str]:
+    changed: dict[str, str] = json.loads(read_small(CHANGED_SYSCTLS) or "{}")
+    return changed

@@ -16,7 +16,8 @@ _PACE = "STARTER_UPDATE_INTERVAL = 12\nSHADOW_QUEUE_UPDATE_INTERVAL = 20\nDOCKER
 # All that could be ours, one thing a line. HTCondor's and Docker's own files come and go.
 _SURVEY = r"""
 find /etc /run /dev /usr/libexec /usr/lib/systemd /usr/bin /var/lib /var/log /var/spool /sys/fs/cgroup \
-    \( -path /var/lib/docker -o -path /var/lib/containerd -o -path /var/lib/dpkg \) -prune -o \
+    \( -path /var/lib/docker -o -path /var/lib/containerd -o -path /var/lib/dpkg -o -path /run/docker/netns \) \
+    -prune -o \
     \( -ipath '*docker?net*' -o -path '*DockerNet*' -o -path '*qacct*' -o -regex '/sys/.*/job[0-9]+' \) -print \
     2>/dev/null
 ip -o link | awk '{print "link", $2}' | sed 's/@.*//'

@@ -42,14 +42,21 @@ def observe(grid):
     # What differs between any two jobs: the number, the folder, and the group by which execd knows it.
     seen = json.loads(re.sub(r"(?<=home/alice/)job\d+", "", job.output()))
     numbered = rf"(?<![\d.]){job.number}(?!\d)"
-    names = ("environment JOB_", "environment TMP", "environment SGE_JOB_SPOOL_DIR", "process cmdline", "descriptor")
+    names = (
+        "environment JOB_",
+        "environment TMP",
+        "environment PATH",
+        "environment SGE_JOB_SPOOL_DIR",
+        "process cmdline",
+        "descriptor",
+    )
     seen |= {name: re.sub(numbered, "", value) for name, value in seen.items() if name.startswith(names)}
     return seen | {"status Groups": [re.sub(r"654\d\d", "", group) for group in seen["status Groups"]]}
 
 
 def test_stock_grid_engine_bills_a_container_nothing(grid):
-    grid.stock, grid.configuration, grid.before = observe(grid), grid.sh(CONFIGURATION), grid.survey()
     assert grid.qsub(WORK).succeeded()["cpu"] < 1
+    grid.stock, grid.configuration, grid.before = observe(grid), grid.sh(CONFIGURATION), grid.survey()
 
 
 def test_a_dry_run_changes_nothing_and_setup_leaves_a_running_job_alone(grid, tmp_path):

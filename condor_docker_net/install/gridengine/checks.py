@@ -9,7 +9,7 @@ from .. import doctor
 from ..doctor import OK, PROBLEM, WARNING, Finding, Findings
 from ..files import Host
 from . import qconf, setup
-from .cluster import Cluster
+from .cluster import Cluster, execd_has_our_hooks
 
 _COMMON = ("knobs", "cgroups", "network", "firewall", "policy", "hooks", "docker", "daemon")
 
@@ -34,6 +34,8 @@ def _cluster(this: Host, cluster: Cluster) -> Findings:
     yield from ((PROBLEM, text) for text in scheduler.unsupported(this.settings))
     for what, _ in cluster.to_install(this.resources["Bandwidth"]):
         yield PROBLEM, f"run condor_docker_net setup, which will {what}"
+    if os.geteuid() == 0 and not execd_has_our_hooks():
+        yield WARNING, "execd has not started our load sensor, so no job starts; start execd, or await its load report"
 
 
 def _accounts(this: Host) -> Findings:

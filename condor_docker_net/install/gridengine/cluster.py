@@ -4,6 +4,8 @@ A host's own value replaces the cluster's, so ours holds a copy of that. `Saved`
 values for the host, which must come back at a removal.
 """
 
+import contextlib
+import fcntl
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -118,8 +120,6 @@ class Cluster:
         self.saved.shepherd_cmd = self._sites_shepherd_cmd()
         self._note_copy("load_sensor", copied)
         qconf.store("-Mconf" if self.host in qconf.names("-sconfl") else "-Aconf", self.host, self.own | hooks)
-        if not self.own:  # an execd that began without a configuration of its own looks only if the global one changes
-            qconf.store("-Mconf", "global", qconf.show("-sconf"))
 
     def _note_copy(self, name: str, copied: list[str] | None) -> None:
         self.saved.copies.pop(name, None)
@@ -165,3 +165,18 @@ class Cluster:
                 n for n, ours in ((site.DOWN, _DOWN), ("bandwidth", _BANDWIDTH)) if self._complexes.get(n) == ours
             ):
                 yield f"delete the complex {name}", partial(self._change_complexes, {name: ""})
+
+
+def execd_has_our_hooks() -> bool:
+    """Return whether execd runs with the configuration that names them, which shows in our sensor's lock."""
+    try:
+        with contextlib.suppress(FileNotFoundError), open(site.SENSOR_LOCK) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def nudge_execd() -> None:
+    """Store the global configuration unchanged. Otherwise execd does not notice that its own was added or deleted."""
+    qconf.store("-Mconf", "global", qconf.show("-sconf"))

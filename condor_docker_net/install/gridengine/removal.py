@@ -1,7 +1,6 @@
 """`condor_docker_net setup --remove` for Grid Engine. The node stays open: new jobs start as on stock at once."""
 
 import contextlib
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from ...wire import client
 from .. import deployment, node_drain, removal
 from ..files import Host
 from . import setup
-from .cluster import SAVED, Cluster
+from .cluster import SAVED, Cluster, execd_has_our_hooks, nudge_execd
 
 
 def _paths(this: Host, roles: set[str]) -> list[Path]:
@@ -58,7 +57,9 @@ def _from_node(this: Host, doomed: list[Path], timeout: float | None) -> Iterato
         change()
         yield f"qconf: {what}"
     # Until execd has the new configuration, a missing wrapper would put the queue into an error state.
-    if not node_drain.wait(_sensor_has_gone, 600):
+    if execd_has_our_hooks():
+        nudge_execd()
+    if not node_drain.wait(lambda: not execd_has_our_hooks(), 600):
         raise Error("execd has not read its new configuration; see its messages file")
     if count := _jobs():
         yield f"waiting for the running jobs: {count}"
@@ -77,15 +78,6 @@ def _from_node(this: Host, doomed: list[Path], timeout: float | None) -> Iterato
             client.ask(b"restart")  # which nobody follows up any more
     removal.await_daemons_end(this)
     yield from removal.clear_node(this, doomed)
-
-
-def _sensor_has_gone() -> bool:
-    try:
-        with contextlib.suppress(FileNotFoundError), open(site.SENSOR_LOCK) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _jobs() -> int:

@@ -18,7 +18,7 @@ from ...wire import client
 from .. import deployment, files, host, node_drain, output_rules
 from ..files import File, Host
 from . import qconf
-from .cluster import Cluster
+from .cluster import Cluster, execd_has_our_hooks, nudge_execd
 
 NAME = "gridengine"
 _PROGRAMS = {"shepherd": "schedulers.gridengine.hooks.wrapper", "load-sensor": "schedulers.gridengine.hooks.sensor"}
@@ -102,6 +102,8 @@ def apply(roles: set[str]) -> Iterator[str]:
     for what, change in cluster.to_install(this.resources["Bandwidth"]):
         change()
         yield f"qconf: {what}"
+    if not execd_has_our_hooks():
+        nudge_execd()
     yield from (f"warning: {text}" for text in output_rules.warnings(this.config))
     if not (problems := client.command("health").arguments[0].decode()):
         yield "jobs are counted from execd's next load report on"

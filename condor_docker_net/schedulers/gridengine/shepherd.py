@@ -3,7 +3,7 @@
 import asyncio
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...cgroups import placement
 from ...cgroups.parent import Parent
@@ -25,6 +25,8 @@ class Shepherd(Part):
         submitted: int | None = None
         cpu_seconds: float = 0  # with the adopted work's
         system_seconds: float = 0
+        cache_peaks: dict[str, int] = field(default_factory=dict)  # by cgroup
+        spike: int = 0
         is_suspended: bool = False
         exit_code: int | None = None
         exit_signal: int | None = None
@@ -41,6 +43,9 @@ class Shepherd(Part):
 
     def glance(self) -> None:
         """End a job that is over its limits together with its adopted work. execd sees only some of that work."""
+        for each in self.run.part(Cgroup).all:
+            _, cache = each.memory() or (0, 0)
+            self.record.cache_peaks[str(each.path)] = max(cache, self.record.cache_peaks.get(str(each.path), 0))
         if self.run.part(AdoptedWork).record.count and not self.run.is_over:
             self._read_cpu()
             memory_limit = self.run.spec.memory_limit if self.run.part(Cgroup).annexes else None  # else the kernel's
@@ -57,6 +62,9 @@ class Shepherd(Part):
     def read(self) -> None:
         self._read_cpu()
         self.glance()
+        # The kernel's high-water mark sees every spike, but includes page cache, which is no resident set.
+        peaks = ((each.memory_peak() or 0, str(each.path)) for each in self.run.part(Cgroup).all)
+        self.record.spike = max(peak - self.record.cache_peaks.get(path, 0) for peak, path in peaks)
 
     def _read_cpu(self) -> None:
         times = [(each.cpu_seconds() or 0, each.system_share()) for each in self.run.part(Cgroup).all]
@@ -99,10 +107,8 @@ class Shepherd(Part):
         if record.cpu_seconds:
             figures[b"ru_utime"] = b"%f" % (record.cpu_seconds - record.system_seconds)
             figures[b"ru_stime"] = b"%f" % record.system_seconds
-        # The kernel's high-water mark sees every spike, but includes page cache, which is no resident set.
-        spike = (totals.memory_peak or 0) - self.run.part(Cgroup).record.page_cache_peak
         at_least = {
-            b"ru_maxrss": max(spike, totals.memory_peak_anon or 0) // 1024,
+            b"ru_maxrss": max(record.spike, totals.memory_peak_anon or 0) // 1024,
             b"ru_inblock": (totals.read_bytes or 0) // _BLOCK_BYTES,
             b"ru_oublock": (totals.write_bytes or 0) // _BLOCK_BYTES,
             b"ru_msgrcv": totals.network_in or 0,

@@ -16,16 +16,21 @@ from ....wire import client, protocol
 from . import site
 
 _ANSWER_SECONDS = 15  # the daemon's own check gives up after 10
+_started: "list[subprocess.Popen[bytes]]" = []
 
 
 def revive(words: list[str]) -> None:
-    """Start the daemon unless it is listening. Of two that start together, one exits at once."""
+    """Start the daemon, unless it is listening or we have just done so. Of two that start together, one exits."""
+    _started[:] = [daemon for daemon in _started if daemon.poll() is None]
+    if _started:
+        return None
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
             return probe.connect(protocol.SOCKET)
     nowhere = subprocess.DEVNULL
-    subprocess.Popen(words, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd="/", start_new_session=True)
+    daemon = subprocess.Popen(words, stdin=nowhere, stdout=nowhere, stderr=nowhere, cwd="/", start_new_session=True)
+    _started.append(daemon)
     return None
 
 

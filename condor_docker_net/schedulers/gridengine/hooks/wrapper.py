@@ -38,7 +38,9 @@ def main() -> int:
     status = os.waitstatus_to_exitcode(_Supervisor(child).wait())
     if os.read(reader, 1):
         _finish()
-    return status if status >= 0 else spool.TRY_AGAIN
+    if status < 0:  # as an exit status, this would have execd run the job again
+        os.kill(os.getpid(), signal.SIGKILL)
+    return status
 
 
 class _Supervisor:
