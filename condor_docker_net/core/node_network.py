@@ -29,7 +29,7 @@ class NodeNetwork:
         self.bridges: set[str] = set()  # those that jobs have used
         self.last_address: dict[str | None, str] = {}  # the latest that was given out, by bridge; None for NAT
         self.named: tuple[str, ...] = ()  # the addresses to which the node's name resolves
-        self.trusting_ports: tuple[int, ...] = ()  # as in firewall.Plan; the scheduler names them
+        self.jobs_call_as_node = False  # as in firewall.Plan; a scheduler may need it
         self.has_stale_connections = True  # of runs that have been released
         self._node, self._limits = node, nftables.KeptTable(connection_limits.TABLE)
         self._firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one
@@ -111,7 +111,7 @@ class NodeNetwork:
                     forwarding.ensure(f"ipv{subnet.version}")
                 routing = forwarding.routing()
                 bridged = bridges.all_names() if routing else ()
-                plan = firewall.Plan(ours, routing, published, bridged, self.own_addresses, self.trusting_ports)
+                plan = firewall.Plan(ours, routing, published, bridged, self.own_addresses, self.jobs_call_as_node)
                 if self.firewall.ensure(plan):
                     log.info("firewall rules applied")
                 for subnet in subnets:

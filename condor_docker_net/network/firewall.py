@@ -27,7 +27,7 @@ class Plan:
     published: tuple[tuple[int, str, int], ...]  # the node's TCP port, the job's address, the job's port
     bridges: tuple[str, ...] = ()  # with br_netfilter, traffic across these passes the forward chain too
     node_addresses: tuple[str, ...] = ()  # one for each IP version, for what a job sends to its own address
-    trusting_ports: tuple[int, ...] = ()  # of the node's services that serve only callers with the node's address
+    jobs_call_as_node: bool = False  # the node's TCP services see its own address, also from a job behind NAT
 
 
 def render(plan: Plan) -> str:
@@ -67,9 +67,9 @@ def render(plan: Plan) -> str:
         chain("isolation", forward, "forward"),
         chain("outbound", [f"iifname {_JOBS} masquerade"], "postrouting", 100, "nat"),
     ]
-    if ports := ", ".join(f"{port:d}" for port in plan.trusting_ports):
-        as_node = [f"iifname {_JOBS} tcp dport {{ {ports} }} snat {ip} to {address}" for ip, address in node.items()]
-        parts.append(chain("trusted", as_node, "input", 101, "nat"))
+    if plan.jobs_call_as_node:
+        as_node = [f"iifname {_JOBS} {ip} daddr {to} meta l4proto tcp snat {ip} to {to}" for ip, to in node.items()]
+        parts.append(chain("as_node", as_node, "input", 101, "nat"))
     return nftables.deleted("inet", TABLE) + nftables.rewritten("inet", TABLE, parts)
 
 

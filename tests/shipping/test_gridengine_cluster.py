@@ -56,13 +56,13 @@ def test_a_parallel_job_starts_its_tasks_with_qrsh_and_each_is_counted_once(grid
     assert sorted(run["NetworkIn"] // MB for run in runs) == [hosts.count("pool") - 1, 1, 3]
 
 
-@pytest.mark.parametrize("far", [False, True])
-def test_qrsh_and_qlogin_work_and_their_containers_end_with_them(grid, far):
+@pytest.mark.parametrize(("far", "knob"), [(False, "DEFAULT_MODE"), (True, "DEFAULT_MODE"), (False, "MODE")])
+def test_qrsh_and_qlogin_work_and_their_containers_end_with_them(grid, far, knob):
     def last_run():
         runs = json.loads(grid.attempt("condor_qacct -j --json").stdout or "[]")
         return max(runs, key=lambda run: run["ClusterId"], default={"ClusterId": 0})
 
-    with grid.knobs("DOCKER_NET_DEFAULT_MODE = nat"):
+    with grid.knobs(f"DOCKER_NET_{knob} = nat"):
         done = grid.attempt("timeout 100 qrsh 'cat; hostname; exit 3'", user="alice", far=far, stdin=b"typed\n")
         assert (done.stdout, done.returncode) == ("typed\npool\n", 3)
         for command in ("qlogin", "qrsh"):
@@ -183,3 +183,23 @@ def test_a_start_that_fails_by_our_fault_is_tried_again_and_can_be_deleted(grid)
             assert (job.state() or "").count("E") == 0 and not grid.attempt("qselect -qs E").stdout
         grid.attempt("qdel -u alice")
     grid.sh("rm -f /tmp/started")
+
+
+@pytest.mark.faults
+def test_a_running_parallel_job_can_start_its_tasks_on_an_unhealthy_node(grid):
+    job = grid.qsub(f"{PAUSE}qrsh -inherit pool echo done", "-pe smp 2").paused()
+    with grid.knobs("DOCKER_NET_MODE = nonsense"):
+        job.resume()
+        assert [(bill["failed"], bill["exit_status"]) for bill in job.billed(2)] == [(0, 0)] * 2
+    assert job.output() == "done\n"
+
+
+def test_a_jobs_warnings_reach_it(grid):
+    script = "trap 'echo {0}; {1}' {0}\n: >paused; while :; do sleep 0.2 || :; done"
+    timed, noticed = (
+        grid.qsub(script.format("USR1", "exit"), "-l s_rt=3"),
+        grid.qsub(script.format("USR2", "exit"), "-notify"),
+    )
+    grid.sh(f"qdel {noticed.paused().number}")
+    timed.billed(), noticed.billed()
+    assert (timed.output().split()[-1], noticed.output().split()[-1]) == ("USR1", "USR2")

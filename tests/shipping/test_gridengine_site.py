@@ -75,7 +75,7 @@ def test_a_dry_run_changes_nothing_and_setup_leaves_a_running_job_alone(grid, tm
     early.resume()
     early.succeeded()
     assert grid.qsub(WORK).succeeded()["cpu"] > 1.9
-    assert "problem" not in grid.sh("condor_docker_net doctor --probe 192.0.2.2:5001")
+    assert "problem" not in grid.sh("condor_docker_net doctor --probe")
     assert "set up for Grid Engine" in grid.attempt("condor_docker_net setup --scheduler htcondor").stderr
 
 

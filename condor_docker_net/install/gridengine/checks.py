@@ -1,6 +1,7 @@
 """`condor_docker_net doctor` for Grid Engine: its own checks, and those that hold under any scheduler."""
 
 import os
+import socket
 from pathlib import Path
 
 from ...errors import Error
@@ -45,6 +46,5 @@ def _accounts(this: Host) -> Findings:
 
 def _qmaster() -> tuple[str, int]:
     variables = {"SGE_ROOT": "/var/lib/gridengine", "SGE_CELL": "default"} | qconf.environment()  # Debian's defaults
-    return Path(variables["SGE_ROOT"], variables["SGE_CELL"], "common/act_qmaster").read_text().strip(), setup.ports()[
-        0
-    ]
+    host = Path(variables["SGE_ROOT"], variables["SGE_CELL"], "common/act_qmaster").read_text().strip()
+    return host, int(variables.get("SGE_QMASTER_PORT") or socket.getservbyname("sge_qmaster", "tcp"))

@@ -43,12 +43,6 @@ def find_cluster(roles: set[str]) -> Cluster | None:
     return None
 
 
-def ports() -> list[int]:
-    """Return qmaster's port and execd's."""
-    names, variables = ("sge_qmaster", "sge_execd"), qconf.environment()
-    return [int(variables.get(f"{name.upper()}_PORT") or socket.getservbyname(name, "tcp")) for name in names]
-
-
 def plan(this: Host, cluster: Cluster | None) -> list[File]:
     """Return the files to write, or raise an Error that names what stands in the way."""
     marker = File(paths.SCHEDULER, NAME + "\n")
@@ -65,7 +59,6 @@ def plan(this: Host, cluster: Cluster | None) -> list[File]:
         host=cluster.host,
         shepherd=[shepherd] if cluster.shepherd_cmd else [shepherd, "-bg"],
         environment=qconf.environment(),
-        ports=ports(),
         daemon=[] if this.has_systemd else [this.program, "daemon", "--log", str(paths.LOG)],
         runs_on_failure=this.settings.on_failure == "run",
     )
@@ -106,7 +99,7 @@ def apply(roles: set[str]) -> Iterator[str]:
         nudge_execd()
     yield from (f"warning: {text}" for text in output_rules.warnings(this.config))
     if not (problems := client.command("health").arguments[0].decode()):
-        yield "jobs are counted from execd's next load report on"
+        yield "the node is healthy; it takes jobs once execd has reported that"
     elif this.settings.on_failure == "run":
         yield f"jobs run uncounted here: {problems}"
     else:

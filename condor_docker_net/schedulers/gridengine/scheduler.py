@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from ... import paths
 from ...cgroups.layout import OWN_BASE
 from ...core import Core, Entry, Handle, Node, NodeNetwork, Part, Run, Verbs, Verdict, health
-from ...errors import Error, explained
+from ...errors import Error
 from ...kernel.system import read_small
 from ...settings import config, knobs
 from . import verbs
@@ -39,6 +39,7 @@ class GridEngine:
     def __init__(self, node: Node) -> None:
         self._node, self._stamps = node, _stamps()
         node.cgroup_bases.add(PurePosixPath("/", OWN_BASE))
+        node.shared(NodeNetwork).jobs_call_as_node = True  # qmaster and qrsh refuse an address that has no name
 
     def verbs(self, handle: Handle) -> Verbs:
         return verbs.VERBS
@@ -52,8 +53,6 @@ class GridEngine:
 
     def configuration(self) -> config.Config:
         self._stamps = _stamps()
-        with explained(f"run condor_docker_net setup, as we cannot read {site.PATH}", also=ValueError):
-            self._node.shared(NodeNetwork).trusting_ports = tuple(site.load().ports)
         return configuration()
 
     def supervisor_of(self, pid: int, uid: int, parent: int) -> int | None:

@@ -17,7 +17,6 @@ class Site(NamedTuple):
     host: str  # as qmaster knows it
     shepherd: list[str]  # the words that execd would run without us
     environment: dict[str, str]  # what the cluster's commands need to find qmaster
-    ports: list[int]  # qmaster's and execd's
     daemon: list[str]  # the words that start it; none where systemd does
     runs_on_failure: bool
 
