@@ -31,7 +31,8 @@ Version: {__version__}-{release}
 Architecture: {subprocess.check_output(["dpkg", "--print-architecture"], text=True).strip()}
 Maintainer: {maintainer}
 Installed-Size: {sum(path.lstat().st_size for path in root.rglob("*")) // 1024}
-Depends: condor | htcondor, python3 (>= 3.11), libc6 (>= 2.{payload.GLIBC}), libstdc++6, nftables, iproute2
+Depends: condor | htcondor | gridengine-client, python3 (>= 3.11),
+ libc6 (>= 2.{payload.GLIBC}), libstdc++6, nftables, iproute2
 Suggests: docker.io | docker-ce, python3-matplotlib
 Section: net
 Priority: optional
