@@ -96,7 +96,7 @@ def _ingest(options: argparse.Namespace) -> int:
 
     if options.follow:
         service.follow()
-    plan = service.plan(config.load())
+    plan = service.plan(config.load_htcondors())
     records, aside = 0, []
     for outcome in service.backfill(plan, options.files) if options.files else service.once(plan):
         records += outcome.records

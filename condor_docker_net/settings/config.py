@@ -4,17 +4,19 @@ import json
 import re
 import shutil
 import sys
+import tempfile
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 
 from .. import paths
-from ..errors import Error
+from ..errors import Error, explained
 from ..kernel.system import PATH, read_or_empty, run_program
 from ..wire.protocol import HOOK_KEYWORD
 
 HTCONDOR = "htcondor"
+_STANDALONE = "LOCAL_CONFIG_FILE =\nUSER_CONFIG_FILE =\nLOG =\nDOCKER = docker\n"
 _DUMP = (sys.executable, "-I", "-m", f"{__package__}.dump")
 
 
@@ -98,10 +100,16 @@ def load() -> Config:
 
 
 def load_standalone() -> Config:
-    try:
-        text = run_program("env", f"CONDOR_CONFIG={Path(__file__).with_name('standalone.conf')}", *_DUMP)
-    except Error as error:
-        raise Error(f"cannot read {paths.CONFIG_DIR}: {str(error).removeprefix('env failed: ')}") from None
+    """HTCondor's library reads copies of our files, since it refuses the byte order mark that some editors write."""
+    with tempfile.TemporaryDirectory() as folder, explained("cannot read", paths.CONFIG_DIR):
+        (copies := Path(folder, "config.d")).mkdir()
+        for path in filter(Path.is_file, paths.CONFIG_DIR.glob("[!.]*")):
+            (copies / path.name).write_text(path.read_text("utf-8-sig", "replace"), "utf-8")
+        (root := Path(folder, "root")).write_text(f"LOCAL_CONFIG_DIR = {copies}\n{_STANDALONE}")
+        try:
+            text = run_program("env", f"CONDOR_CONFIG={root}", *_DUMP)
+        except Error as error:
+            raise Error(str(error).removeprefix("env failed: ").replace(str(copies), str(paths.CONFIG_DIR))) from None
     site, effective = map(_as_starter, json.loads(text))
     return Config(site, effective)
 

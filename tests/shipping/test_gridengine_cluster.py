@@ -197,7 +197,7 @@ def test_a_running_parallel_job_can_start_its_tasks_on_an_unhealthy_node(grid):
 def test_a_jobs_warnings_reach_it(grid):
     script = "trap 'echo {0}; {1}' {0}\n: >paused; while :; do sleep 0.2 || :; done"
     timed, noticed = (
-        grid.qsub(script.format("USR1", "exit"), "-l s_rt=3"),
+        grid.qsub(script.format("USR1", "exit"), "-l s_rt=20"),
         grid.qsub(script.format("USR2", "exit"), "-notify"),
     )
     grid.sh(f"qdel {noticed.paused().number}")

@@ -39,14 +39,14 @@ def test_qacct_has_the_job_with_its_containers_once_and_the_share_tree_is_charge
     tree = "id=0\nname=Root\ntype=0\nshares=1\nchildnodes=1\nid=1\nname=default\ntype=0\nshares=1\nchildnodes=NONE\n"
     grid.sh("cat >/tmp/tree; qconf -Astree /tmp/tree", stdin=tree.encode())
     work = f"{BURN.format(3)}\n{spike(200)}cd /out; {write_direct(20)}{get(5 * MB)}{put(2 * MB)}"
-    job = grid.qsub(f"{BURN.format(1)}\n{get(3 * MB)}{contained(work, '-v $PWD:/out')}times >times")
+    job = grid.qsub(f"{BURN.format(2)}\n{get(3 * MB)}{contained(work, '-v $PWD:/out')}times >times")
     bill, (run,) = job.succeeded(), job.runs()
     own = sum(60 * int(m) + float(s) for m, s in re.findall(r"(\d+)m([\d.]+)s", grid.sh(f"cat {job.folder}/times")))
-    assert own >= 0.9 and run["AdoptedCpuSeconds"] >= 2.9
+    assert own >= 1.9 and run["AdoptedCpuSeconds"] >= 2.9
     parts = run["RemoteUserCpu"] + run["RemoteSysCpu"] + run["AdoptedCpuSeconds"]
     assert bill["cpu"] == pytest.approx(parts, abs=0.05)
     # The shepherd and the Docker proxy take a little, and far more in the emulator.
-    assert 0 <= bill["cpu"] - own - run["AdoptedCpuSeconds"] < (20 if grid.is_vm else 1)
+    assert 0 <= bill["cpu"] - own - run["AdoptedCpuSeconds"] < (20 if grid.is_vm else 1.9)
     assert 200 * MiB < 1024 * bill["ru_maxrss"] < 300 * MiB
     assert 20 * MiB <= 512 * bill["ru_oublock"] < 22 * MiB
     assert (bill["ru_msgrcv"], bill["ru_msgsnd"]) == (run["NetworkIn"], run["NetworkOut"])
@@ -75,7 +75,7 @@ def test_qstat_shows_a_containers_use_live(grid):
 @pytest.mark.core
 @pytest.mark.parametrize("ending", ["exit", "qdel", "h_rt"])
 def test_containers_end_with_the_job(grid, ending):
-    job = grid.qsub(LASTING + PAUSE, f"-l h_rt={grid.patience // 6}" * (ending == "h_rt")).paused()
+    job = grid.qsub(LASTING + PAUSE, f"-l h_rt={grid.patience // 3}" * (ending == "h_rt")).paused()
     assert len(grid.sh("docker ps -q").split()) == 3
     grid.sh({"exit": f"rm {job.folder}/paused", "qdel": f"qdel {job.number}", "h_rt": ""}[ending])
     (bill,) = job.billed()

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from condor_docker_net import paths
 from condor_docker_net.docker import proxy
 from condor_docker_net.errors import BadRequest, Error
-from condor_docker_net.schedulers.gridengine import job
-from condor_docker_net.settings import ads
+from condor_docker_net.schedulers.gridengine import job, scheduler
+from condor_docker_net.settings import ads, knobs
 
 CONFIG = b"job_id=19\nja_task_id=0\njob_owner=alice\nqueue=all.q\nhost=a\nhost_slots=4\nsubmission_time=7\n"
 
@@ -75,3 +76,16 @@ def test_a_container_keeps_its_own_groups_and_choice_of_init():
     config = {"HostConfig": {"GroupAdd": ["audio"], "Init": False}}
     proxy.mark_container(config, "65400", "init")
     assert config == {"HostConfig": {"GroupAdd": ["audio", "65400"], "Init": False}}
+
+
+def test_knobs_are_read_from_files_as_editors_save_them_and_an_error_names_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "CONFIG_DIR", tmp_path)
+    (tmp_path / "10-windows.conf").write_bytes(b"\xef\xbb\xbfDOCKER_NET_QUOTA = 5 MB\r\nRATE = 1\r\n")
+    (tmp_path / "20-latin").write_bytes(b"# gr\xf6\xdfer\nDOCKER_NET_BANDWIDTH = $(RATE)0\nDOCKER_NET_CONTAINERS=false")
+    (tmp_path / "20-latin~").write_text("DOCKER_NET_BANDWIDTH = 99\n")
+    settings, errors = knobs.read(scheduler.configuration().site)
+    found = (settings.quota, settings.bandwidth, settings.containers, settings.default_mode)
+    assert ([knob.constant for knob in found], errors) == ([5 * 10**6, 10, False, "node"], [])
+    (tmp_path / "30-bad").write_text("\nwhat is this\n")
+    with pytest.raises(Error, match=f"Line 2 .* {tmp_path}/30-bad"):
+        scheduler.configuration()

@@ -12,7 +12,7 @@ from ...schedulers.gridengine.hooks import sensor, site
 from ...wire import client
 from .. import deployment, node_drain, removal
 from ..files import Host
-from . import setup
+from . import qconf, setup
 from .cluster import SAVED, Cluster, execd_has_our_hooks, nudge_execd
 
 
@@ -24,7 +24,7 @@ def _paths(this: Host, roles: set[str]) -> list[Path]:
 
 
 def _cluster(doomed: list[Path]) -> Cluster | None:
-    return setup.find_cluster(set()) if SAVED in doomed else None
+    return setup.find_cluster(set()) if SAVED in doomed and qconf.is_installed() else None
 
 
 def preview(roles: set[str]) -> Iterator[str]:
