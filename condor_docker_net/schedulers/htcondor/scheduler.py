@@ -31,7 +31,7 @@ class HTCondor:
         await Advertiser(core).keep_current()
 
     def configuration(self) -> config.Config:
-        return config.load()
+        return config.load_htcondors()
 
     def supervisor_of(self, pid: int, uid: int, parent: int) -> int | None:
         return parent if processes.is_daemon(parent, STARTER) else None
