@@ -42,6 +42,9 @@ def test_all_that_differs_is_in_the_table_and_all_in_the_table_differs(pool, way
         pool.configured(f"DOCKER_NET_DEFAULT_MODE = {mode}"),
         way_in(pool, "privileged" if way == "node" else way),
     ):
+        if way == "node":  # the first such job changes the node's own sysctls, for stock jobs too
+            pool.run("true")
+            pool.empty()
         with stock_starters(pool):
             stock_ad, stock = observe(pool, neighbour)
         pool.empty()
