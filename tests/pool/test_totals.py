@@ -39,7 +39,8 @@ def test_htcondors_own_attributes_mirror_ours(pool):
     script = get(MB) + PAUSE + get(5 * MB) + put(2 * MB) + write_direct(5) + ": >output"
     pool.write("/home/alice/slow", SLOW_PLUGIN, "755", user="alice")
     slow = {"transfer_plugins": "slow=/home/alice/slow", "transfer_output_remaps": '"output=slow://x"'}
-    with pool.configured("STARTER_UPDATE_INTERVAL = 3600"):
+    # The one update must not come before a container has started, which takes seconds on a busy machine.
+    with pool.configured(f"STARTER_INITIAL_UPDATE_INTERVAL = {pool.patience // 5}\nSTARTER_UPDATE_INTERVAL = 3600"):
         jobs = [pool.submit(script, universe, **more) for universe in ("vanilla", "docker") for more in ({}, slow)]
         for job in jobs:
             job.wait("the update", lambda ad: "DockerNetState" in ad)
