@@ -76,11 +76,12 @@ sleep 1; echo "HookTime = $(cut -d' ' -f1 /proc/uptime)"; echo 'SwitchPort = "a 
 def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
     before = pool.inventory()
     with hooks(pool, {"start.d/obey": TRACE + OBEY, "finish.d/end": TRACE}, "DOCKER_NET_HOOK_TIMEOUT = 8"):
-        jobs = {
-            (do, u): pool.submit("echo ran", u, my_Do=f'"{do}"') for do in ("hang", "hold", "idle") for u in UNIVERSES
-        }
+        jobs = {(do, u): pool.submit("echo ran", u, my_Do=f'"{do}"') for do in ("hang", "hold") for u in UNIVERSES}
         on_host = pool.submit("echo ran", "docker", my_Do='"hold"', docker_network_type="host")
         assert "no port for you" in on_host.held()["HoldReason"]
+        for universe in UNIVERSES:  # two at a time, since three failures in a row would close the node
+            jobs["hang", universe].ended()
+        jobs |= {("idle", u): pool.submit("echo ran", u, my_Do='"idle"') for u in UNIVERSES}
         for (do, _), job in jobs.items():
             if do == "hold":
                 assert "no port for you" in job.held()["HoldReason"]

@@ -10,7 +10,7 @@ from sites import Host, own_pool
 
 KNOBS = "/etc/condor_docker_net/config.d"
 DOCKER = "docker run --rm sandbox/busybox"
-# Shell text for a container that burns so many seconds of CPU, however busy the machine is.
+# Shell text for a container that burns about so many seconds of CPU, however busy the machine is.
 BURN = "(ulimit -t {}; while :; do :; done) || :"
 
 

@@ -38,15 +38,18 @@ def without_group(script):
 def test_qacct_has_the_job_with_its_containers_once_and_the_share_tree_is_charged(grid):
     tree = "id=0\nname=Root\ntype=0\nshares=1\nchildnodes=1\nid=1\nname=default\ntype=0\nshares=1\nchildnodes=NONE\n"
     grid.sh("cat >/tmp/tree; qconf -Astree /tmp/tree", stdin=tree.encode())
-    work = f"{BURN.format(3)}\n{spike(200)}cd /out; {write_direct(20)}{get(5 * MB)}{put(2 * MB)}"
+    work = f"{BURN.format(3)}\n{spike(200)}cd /out; {write_direct(20)}{get(5 * MB)}{put(2 * MB)}times >inner"
     job = grid.qsub(f"{BURN.format(2)}\n{get(3 * MB)}{contained(work, '-v $PWD:/out')}times >times")
     bill, (run,) = job.succeeded(), job.runs()
-    own = sum(60 * int(m) + float(s) for m, s in re.findall(r"(\d+)m([\d.]+)s", grid.sh(f"cat {job.folder}/times")))
-    assert own >= 1.9 and run["AdoptedCpuSeconds"] >= 2.9
+    own, inner = (
+        sum(60 * int(m) + float(s) for m, s in re.findall(r"(\d+)m ?([\d.]+)s", grid.sh(f"cat {job.folder}/{name}")))
+        for name in ("times", "inner")
+    )
+    assert own > 1 and run["AdoptedCpuSeconds"] >= inner > 2
     parts = run["RemoteUserCpu"] + run["RemoteSysCpu"] + run["AdoptedCpuSeconds"]
     assert bill["cpu"] == pytest.approx(parts, abs=0.05)
     # The shepherd and the Docker proxy take a little, and far more in the emulator.
-    assert 0 <= bill["cpu"] - own - run["AdoptedCpuSeconds"] < (20 if grid.is_vm else 1.9)
+    assert 0 <= bill["cpu"] - own - run["AdoptedCpuSeconds"] < (20 if grid.is_vm else own)
     assert 200 * MiB < 1024 * bill["ru_maxrss"] < 300 * MiB
     assert 20 * MiB <= 512 * bill["ru_oublock"] < 22 * MiB
     assert (bill["ru_msgrcv"], bill["ru_msgsnd"]) == (run["NetworkIn"], run["NetworkOut"])

@@ -20,7 +20,7 @@ HOOKING_IN = """cd /tmp; echo 0 >licences
 qconf -sconf | sed '/^shepherd_cmd/d; /^load_sensor/d' >global
 printf '%s /usr/local/bin/site-%s\\n' shepherd_cmd shepherd load_sensor sensor >>global; qconf -Mconf global
 qconf -mattr queue load_thresholds licences=5 all.q"""
-WORK = f"{DOCKER} sh -c '{BURN.format(2)}'\n"
+WORK = f"{DOCKER} sh -c '{BURN.format(3)}'\n"
 
 
 @pytest.fixture(scope="module")
