@@ -43,27 +43,33 @@ class Abilities:
 ALL_WORKS = Abilities()
 
 
+def _or(value: str, default: str) -> str:
+    """Return `value ?: default` without that operator, which HTCondor 23's negotiator gets wrong for a constant."""
+    return f"(isUndefined({value}) ? ({default}) : ({value}))"
+
+
 def _mode(settings: Settings) -> str:
     """Return the expression for a job's mode. A Docker job gets nat for node, as it has on a node without us."""
     inbound = f'isUndefined({settings.bridge.expression}) ? "node" : "bridge"'
+    default = _or(settings.default_mode.expression, '"nat"')
     requested = (
         f'TARGET.JobUniverse =?= 11 ? "host" : {_WANTS_VLAN} ? "bridge" : {_WANTS_INBOUND} ? ({inbound}) : '
-        f'{_WANTS_ISOLATION} ? "none" : {_IN_DOCKER} ? "nat" : (({settings.default_mode.expression}) ?: "nat")'
+        f'{_WANTS_ISOLATION} ? "none" : {_IN_DOCKER} ? "nat" : {default}'
     )
-    mode = f"toLower(({settings.mode.expression}) ?: ({requested}))"
+    mode = f"toLower({_or(settings.mode.expression, requested)})"
     return f'({_IN_DOCKER}) && {mode} =?= "node" ? "nat" : {mode}'
 
 
 def _needs_interface(settings: Settings) -> str:
     def is_set(expression: str) -> str:
         nothing = ", ".join(map(classad2.quote, ("", "0", *parsers.NOTHING)))
-        return f"(isString({expression}) ? !member({expression}, {{{nothing}}}) : (({expression}) ?: 0) != 0)"
+        return f"(isString({expression}) ? !member({expression}, {{{nothing}}}) : {_or(expression, '0')} != 0)"
 
     def value(knob: PerJob[Any]) -> str:
         return knob.expression if knob.constant is None else str(int(bool(knob.constant)))
 
     requested = f"TARGET.RequestBandwidth > 0 =?= true ? 1 : ({value(settings.default_bandwidth)})"
-    limits = (f"({value(settings.bandwidth)}) ?: ({requested})", value(settings.quota), value(settings.egress))
+    limits = (_or(value(settings.bandwidth), requested), value(settings.quota), value(settings.egress))
     needs = " || ".join([f'!member(MY.{_MODE}, {{"nat", "node"}})', _WANTS_ISOLATION, *map(is_set, limits)])
     return f'MY.{_MODE} != "host" && ({needs})'
 
