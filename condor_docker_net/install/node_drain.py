@@ -1,9 +1,11 @@
 """Closes an execute point and waits for its jobs. Our drop-in stays meanwhile, or they could lose their totals."""
 
 import contextlib
+import fcntl
 import json
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 
@@ -34,6 +36,16 @@ def wait(is_done: Callable[[], bool], seconds: float | None = _PATIENCE_SECONDS)
             return False
         time.sleep(_POLL_SECONDS if waited < 60 else 20 * _POLL_SECONDS)
     return True
+
+
+def is_locked(path: str | Path) -> bool:
+    """Return whether a process holds a lock on the file. The daemon and the load sensor do while they run."""
+    try:
+        with contextlib.suppress(FileNotFoundError), open(path) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
 
 
 def reconfigure() -> None:

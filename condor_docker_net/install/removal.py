@@ -1,7 +1,6 @@
 """Runs `condor_docker_net setup --remove`. If it is interrupted, running it again continues the removal."""
 
 import contextlib
-import fcntl
 import multiprocessing
 import os
 import shutil
@@ -118,7 +117,7 @@ def await_daemons_end(this: Host) -> None:
         folders = files.UNIT_DIRECTORY, files.PACKAGED_UNIT_DIRECTORY
         if units := [unit for unit in _UNITS if any((folder / unit).exists() for folder in folders)]:
             run_program("systemctl", "disable", "--no-reload", "--now", *units, timeout=300)
-    if not node_drain.wait(_daemon_has_gone):
+    if not node_drain.wait(lambda: not node_drain.is_locked(paths.LOCK)):
         raise Error("the daemon is still running; stop it")
 
 
@@ -152,15 +151,6 @@ def _export(this: Host) -> Iterator[str]:
 def _withdraw(kind: str, name: str) -> None:
     with contextlib.suppress(Error):  # the ad then expires
         collector.withdraw(kind, name)
-
-
-def _daemon_has_gone() -> bool:
-    try:
-        with contextlib.suppress(FileNotFoundError), paths.LOCK.open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _from_access_point(this: Host) -> Iterator[str]:

@@ -5,7 +5,6 @@ import socket
 from pathlib import Path
 
 from ...errors import Error
-from ...schedulers.gridengine import scheduler
 from .. import doctor
 from ..doctor import OK, PROBLEM, WARNING, Finding, Findings
 from ..files import Host
@@ -32,7 +31,6 @@ def examine(with_probe: bool, target: tuple[str, int] | None) -> list[Finding]:
 
 
 def _cluster(this: Host, cluster: Cluster) -> Findings:
-    yield from ((PROBLEM, text) for text in scheduler.unsupported(this.settings))
     for what, _ in cluster.to_install(this.resources["Bandwidth"]):
         yield PROBLEM, f"run condor_docker_net setup, which will {what}"
     if os.geteuid() == 0 and not execd_has_our_hooks():

@@ -4,8 +4,6 @@ A host's own value replaces the cluster's, so ours holds a copy of that. `Saved`
 values for the host, which must come back at a removal.
 """
 
-import contextlib
-import fcntl
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -16,6 +14,7 @@ from ... import paths
 from ...errors import Error, explained
 from ...kernel.system import read_or_empty, replace_file
 from ...schedulers.gridengine.hooks import site
+from .. import node_drain
 from . import qconf
 from .qconf import NONE, items
 
@@ -169,12 +168,7 @@ class Cluster:
 
 def execd_has_our_hooks() -> bool:
     """Return whether execd runs with the configuration that names them, which shows in our sensor's lock."""
-    try:
-        with contextlib.suppress(FileNotFoundError), open(site.SENSOR_LOCK) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False
+    return node_drain.is_locked(site.SENSOR_LOCK)
 
 
 def nudge_execd() -> None:

@@ -27,7 +27,8 @@ _DEBIANS_PROGRAMS = "/usr/lib/gridengine"
 
 def inspect(*, need_resources: bool = True) -> Host:
     found = scheduler.configuration()
-    if need_resources and (obstacles := knobs.read(found.site)[1] + scheduler.unsupported(knobs.read(found.site)[0])):
+    settings, errors = knobs.read(found.site)
+    if need_resources and (obstacles := errors + scheduler.unsupported(settings)):
         raise Error("\n".join(obstacles))
     return host.describe(found, paths.CONFIG_DIR, "qconf", need_resources=need_resources)
 

@@ -40,10 +40,10 @@ def ask(verb: bytes, *arguments: bytes, patience: float, timeout: float) -> prot
 
 def become_shepherd(site: Site, environment: Mapping[bytes, bytes], counted: int) -> int:
     """Return only if the job must not start, with the exit status. Writes a byte to `counted` if there is a run."""
-    config, variables = spool.pairs(spool.read("config")), spool.pairs(spool.read("environment"))
+    config, variables = spool.read("config"), spool.pairs(spool.read("environment"))
     task = spool.parallel_task()
     is_remote = bool(task) and not os.path.exists("../config")  # the job's own shepherd is on another host
-    facts = spool.read("config"), task, b"remote" * is_remote, variables.get(b"RESTARTED", b"")[:9]
+    facts = config, task, b"remote" * is_remote, variables.get(b"RESTARTED", b"")[:9]
     reply = ask(b"shepherd-start", *facts, patience=_PATIENCE_SECONDS, timeout=WHILE_HOOKS_RUN)
     if reply.word == protocol.OK:
         os.write(counted, b"!")
@@ -63,7 +63,7 @@ def become_shepherd(site: Site, environment: Mapping[bytes, bytes], counted: int
     spool.write("exit_status", b"")
     program, *arguments = map(os.fsencode, site.shepherd)
     try:
-        os.execve(program, [b"sge_shepherd-" + config.get(b"job_id", b""), *arguments], environment)
+        os.execve(program, [b"sge_shepherd-" + spool.pairs(config).get(b"job_id", b""), *arguments], environment)
     except OSError as error:
         reason = f"cannot execute {site.shepherd[0]}: {error.strerror}".encode()
     ask(b"shepherd-failed", reason, patience=0, timeout=30)
