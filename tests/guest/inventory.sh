@@ -6,6 +6,7 @@ ip route show table all | sed 's/^/route /; s/ linkdown//'
 nft -s list ruleset 2>/dev/null | awk '
     $1 == "table" {table = $2 " " $3; part = ""}
     $1 ~ /^(chain|set|map)$/ && $NF == "{" {part = $2}
+    {sub(/ *# count [0-9]+$/, "")}
     NF == 0 || $1 == "}" {next}
     table !~ /^ip6? (raw|nat|filter)$/ || $1 !~ /^(table|chain|type)$/ {$1 = $1; print "rule", table, part ":", $0}'
 awk '$5 !~ "^/run/(user|credentials)" {print "mount", $5}' /proc/self/mountinfo

@@ -50,3 +50,9 @@ def either_way_in(request, pool):
     """The default way in and a user namespace must pass the same tests."""
     with way_in(pool, request.param):
         yield request.param
+
+
+@pytest.fixture
+def losses(pool):
+    with pool.with_losses():
+        yield

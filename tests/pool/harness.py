@@ -27,6 +27,7 @@ DAEMON = "bin/condor_docker_net [d]aemon"
 PORT = 5001
 MB = 10**6
 MiB = 1 << 20
+_OF_A_RUN = r"container |rule inet condor_docker_net_limits open: (elements|[0-9])"
 IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
 
 both_universes = pytest.mark.parametrize("universe", ["vanilla", "docker"])
@@ -152,11 +153,17 @@ class Pool:
             yield
 
     def start_far_server(self):
-        # On a busy machine answers come late, and a probe for a lost tail would send a segment twice.
-        self.sh("sysctl -q net.ipv4.tcp_early_retrans=0", far=True)
+        # On a busy machine answers come late, and TCP's probe for a lost tail repeats up to 64 kB in one transfer of
+        # fifty. A container has the kernel's default for that probe, but uses it only if its peer offers SACK.
+        self.sh("sysctl -q net.ipv4.tcp_early_retrans=0")
+        self.sh("sysctl -q net.ipv4.tcp_early_retrans=0 net.ipv4.tcp_sack=0", far=True)
         if not self.sh(f"ss -Hltn 'sport = {PORT}'", far=True):
             self.sh(f"setsid python3 {GUEST}/server.py :: {PORT} </dev/null >/dev/null 2>&1 &", far=True)
             self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {PORT}'", far=True))
+
+    def with_losses(self):
+        """For transfers under a rate limit, which drops packets: only with SACK does TCP repeat just those."""
+        return self.changed(*(f"sysctl -q net.ipv4.tcp_sack={value}" for value in (1, 0)), far=True)
 
     @contextlib.contextmanager
     def changed(self, do, undo, **where):
@@ -306,10 +313,16 @@ class Pool:
         return sorted(self.sh(f"sh {GUEST}/inventory.sh").splitlines())
 
     def assert_as_before(self, before):
+        """What was still being removed after an earlier test's jobs may have gone meanwhile."""
+
+        def changes():
+            now, then = collections.Counter(self.inventory()), collections.Counter(before)
+            gone = [thing for thing in then - now if not re.match(_OF_A_RUN, thing)]
+            return [f"left behind: {thing}" for thing in now - then] + [f"gone: {thing}" for thing in gone]
+
         with contextlib.suppress(AssertionError):
-            self.wait("the clean-up", lambda: self.inventory() == before, seconds=self.patience / 2)
-        now, then = collections.Counter(self.inventory()), collections.Counter(before)
-        assert {"left behind": list(now - then), "gone": list(then - now)} == {"left behind": [], "gone": []}
+            self.wait("the clean-up", lambda: not changes(), seconds=self.patience / 2)
+        assert not changes()
 
 
 class Job:

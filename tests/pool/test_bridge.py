@@ -36,7 +36,7 @@ def site_network(pool, kind="linux", vlan=None):
         yield
 
 
-def test_bridged_jobs_have_their_own_addresses_and_pay_only_for_their_own_traffic(pool):
+def test_bridged_jobs_have_their_own_addresses_and_pay_only_for_their_own_traffic(pool, losses):
     knobs = f"DOCKER_NET_BRIDGE = site\nDOCKER_NET_BRIDGE_ADDRESSES = 198.51.100.10-198.51.100.12/24 via {FAR}"
     script = WHO + "busybox nc -l -p 8080 -e echo hello &\n" + PAUSE + get(5 * MB, FAR) + put(3 * MB, FAR)
     with site_network(pool), pool.configured(knobs), pool.changed("iptables -P FORWARD DROP", ":"):

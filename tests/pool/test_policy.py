@@ -41,7 +41,7 @@ def more_hosts(pool):
 
 
 @pytest.mark.alone
-def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_not_held_back(pool):
+def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_not_held_back(pool, losses):
     assert pool.machine()["TotalBandwidth"] == int(pool.sh("cat /sys/class/net/bond1/speed"))
     cases = [("vanilla", 10), ("docker", 10), ("docker", 100), ("vanilla", 1000)]
     sizes = [megabits * 400_000 for _, megabits in cases]
@@ -71,7 +71,7 @@ def test_a_job_gets_the_bandwidth_it_requests_both_ways_and_an_unshaped_one_is_n
 
 @pytest.mark.slow
 @pytest.mark.alone
-def test_root_throttles_a_running_job_and_lifts_the_limit(pool):
+def test_root_throttles_a_running_job_and_lifts_the_limit(pool, losses):
     job = pool.submit((PAUSE + both_ways(20 * MB)) * 2)
     job.scratch()
     for user, words, complaint in (
@@ -210,7 +210,7 @@ def test_a_vanilla_job_serves_the_far_host_on_a_published_port(pool, either_way_
 
 
 @pytest.mark.core
-def test_one_query_ranks_the_slots_by_traffic_and_nothing_stale_stays(pool):
+def test_one_query_ranks_the_slots_by_traffic_and_nothing_stale_stays(pool, losses):
     def ranking():
         query = "condor_status -constraint 'NetworkRate > 0' -sort NetworkRate -af DockerNetJob NetworkInRate"
         return {job: int(rate) for job, rate in map(str.split, pool.sh(query).splitlines())}

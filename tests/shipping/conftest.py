@@ -20,6 +20,12 @@ def hosts(running_hosts):
 
 
 @pytest.fixture
+def losses(hosts):
+    with hosts[0].with_losses():
+        yield
+
+
+@pytest.fixture
 def grid(running_grid):
     """No test may leave a job or a container behind, a queue in an error state, or a traceback in the daemon's log."""
     yield running_grid

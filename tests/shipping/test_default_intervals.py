@@ -63,7 +63,7 @@ def test_final_totals_reach_the_ad_the_history_and_both_ledgers(hosts):
         assert finding["level"] == "ok", finding
 
 
-def test_condor_q_top_and_whois_follow_running_jobs(hosts):
+def test_condor_q_top_and_whois_follow_running_jobs(hosts, losses):
     """The shadows write to the queue only after 15 minutes, long after this test has given up."""
     ep, ap = hosts
     began = ap.sh("date +%s").strip()

@@ -97,7 +97,7 @@ def test_an_argument_cannot_pass_for_a_line_of_the_jobs_description(grid):
 
 
 def test_bandwidth_is_matched_and_shaped(grid):
-    with grid.knobs("DOCKER_NET_NODE_BANDWIDTH = 50"):
+    with grid.knobs("DOCKER_NET_NODE_BANDWIDTH = 50"), grid.with_losses():
         grid.sh("condor_docker_net setup")
         first = grid.qsub(f"{PAUSE}{DOCKER} {get(10 * MB)}", "-l bandwidth=40M").paused()
         second, small = grid.qsub("", "-l bandwidth=20M"), grid.qsub("", "-l bandwidth=5M -pe smp 2")
