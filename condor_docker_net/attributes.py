@@ -75,6 +75,11 @@ MIRRORS = (
 PEAK_RATES = ("NetworkPeakInRate", "NetworkPeakOutRate")
 CLASS_PREFIXES = ("NetworkIn_", "NetworkOut_")
 
+STAGED = ("NetworkStagedIn", "NetworkStagedOut")
+THROTTLED_SECONDS, THROTTLED_BY = "NetworkThrottledSeconds", "NetworkThrottledBy"
+OWN_REQUEST = "its own request"  # how THROTTLED_BY then begins
+FIRST_DENIED, BANDWIDTH_USAGE, HOLD_CODE = "NetworkFirstDenied", "BandwidthUsage", "DockerNetHoldCode"
+
 _ADOPTED = [total for total in TOTALS if total.cumulative or total.field == "memory_peak"]
 
 # Only some runs have these. They are in Record.details.
@@ -83,11 +88,23 @@ DETAILS = (
     Attribute(PEAK_RATES[1], "bytes/s", "the highest rate sent, between two consecutive samples"),
     Attribute(CLASS_PREFIXES[0] + "*", "bytes", f"the part of `NetworkIn` from each traffic class, and `{OUTSIDE}`"),
     Attribute(CLASS_PREFIXES[1] + "*", "bytes", "the same for `NetworkOut`"),
-    Attribute("NetworkBandwidth", "Mb/s", "the job's rate limit, in each direction"),
+    Attribute(BANDWIDTH_USAGE, "Mb/s", "the higher of those two rates, for the table of resources in the job's log"),
+    Attribute(STAGED[0], "bytes", "received by HTCondor and its URL plugins for the run; not part of `NetworkIn`"),
+    Attribute(STAGED[1], "bytes", "the same for what they sent"),
+    Attribute(STAGED[0] + "_*", "bytes", f"the part of `{STAGED[0]}` from each traffic class"),
+    Attribute(STAGED[1] + "_*", "bytes", f"the same for `{STAGED[1]}`"),
+    Attribute("NetworkBandwidth", "Mb/s", "the job's own rate limit, in each direction"),
+    Attribute("NetworkBandwidthRequested", "Mb/s", "its `request_bandwidth`, as it now applies"),
+    Attribute(THROTTLED_SECONDS, "seconds", "how long a rate limit held its packets back, sampled each second"),
+    Attribute(THROTTLED_BY, "string", "the limit that did so for longest"),
     Attribute("NetworkDeniedPackets", "packets", "refused by the egress rules"),
+    Attribute(FIRST_DENIED, "string", "the first destination that they refused, and by which rule"),
+    Attribute("NetworkStagedDeniedPackets", "packets", "of URL transfers, refused by the egress rules"),
     Attribute(REFUSED_CONNECTIONS, "number", "attempts beyond `DOCKER_NET_MAX_CONNECTIONS`; only if there were any"),
     Attribute("NetworkQuotaBytes", "bytes", "the run's quota"),
-    Attribute("NetworkQuotaExceeded", "boolean", "whether the quota has cut the job off"),
+    Attribute("NetworkQuotaExceeded", "boolean", "whether a quota has cut the job off, from all or from one class"),
+    Attribute("NetworkQuotaUsed", "string", "which quota that was"),
+    Attribute(HOLD_CODE, "number", "the `HoldReasonSubCode`, if we have had the job held"),
     Attribute("NetworkVLAN", "number", "a bridged job's VLAN"),
     Attribute("AdoptedCpuSeconds", "seconds", "CPU time of adopted work, which HTCondor's own figures lack"),
     *(Attribute("Adopted" + total.name, total.unit, f"adopted work's part of `{total.name}`") for total in _ADOPTED),
@@ -95,6 +112,8 @@ DETAILS = (
 
 # The totals that the slot ads and the node's ad have for a running job.
 LIVE_TOTALS = ("NetworkIn", "NetworkOut", "BlkioReadBytes", "BlkioWriteBytes", "MemoryPeakBytes")
+EDITED = (*LIVE_TOTALS, *STAGED)  # by the access point, in a running job's ad
+RATED = (*CLASS_PREFIXES, *STAGED)  # the details that have a rate begin like one of these
 RATES = ("NetworkInRate", "NetworkOutRate", "NetworkRate")
 SLOT = (
     Attribute("DockerNetJob", "string", "the job on this slot, as `12.0`"),
@@ -112,11 +131,13 @@ _DETAIL = re.compile("|".join(translate(entry.name) for entry in DETAILS), re.IG
 ALL_NAMES = (*PER_RUN_NAMES, *CUMULATIVE, *(mirror.name for mirror in MIRRORS))
 
 
-def of_policy(policy: Policy, denied: int, over_quota: bool) -> dict[str, int | float | str]:
+def of_policy(policy: Policy, denied: int) -> dict[str, int | float | str]:
     groups: list[tuple[object, dict[str, int | float | str]]] = [
-        (policy.bandwidth, {"NetworkBandwidth": policy.bandwidth}),
+        (policy.ceiling, {"NetworkBandwidth": policy.ceiling}),
+        (policy.guarantee, {"NetworkBandwidthRequested": policy.guarantee}),
         (policy.egress, {"NetworkDeniedPackets": denied}),
-        (policy.quota, {"NetworkQuotaBytes": policy.quota, "NetworkQuotaExceeded": over_quota}),
+        (policy.quota, {"NetworkQuotaBytes": policy.quota}),
+        (policy.quota or policy.class_quotas, {"NetworkQuotaExceeded": False}),
         (policy.vlan, {"NetworkVLAN": policy.vlan or 0}),
     ]
     return {name: value for applies, values in groups if applies for name, value in values.items()}
@@ -141,9 +162,10 @@ def of_job(job: Job) -> dict[str, Value]:
     return ids | {"Owner": job.owner, "AcctGroup": job.accounting_group or None, "Slot": job.slot}
 
 
-def rate_name(class_total: str) -> str:
-    """Return the name for the rate of a traffic class: NetworkInRate_site for NetworkIn_site."""
-    return class_total.replace("_", "Rate_", 1)
+def rate_name(total: str) -> str:
+    """Return the name for the rate of a total: NetworkInRate_site for NetworkIn_site."""
+    name, mark, traffic_class = total.partition("_")
+    return f"{name}Rate{mark}{traffic_class}"
 
 
 def of_sample(rates: tuple[int, ...], time: float | None) -> dict[str, Value]:

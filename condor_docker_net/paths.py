@@ -16,6 +16,7 @@ CLOSED_INTERFACES = RUNTIME / "closed-interfaces.json"
 IPV6_WORN = RUNTIME / "ipv6-worn"  # a job in node mode has had an IPv6 address, which needs no default route
 CONNTRACK_UNCOUNTED = RUNTIME / "conntrack-uncounted"
 CHANGED_SYSCTLS = RUNTIME / "changed-sysctls.json"
+TALLIES = RUNTIME / "tallies.json"
 STAGE = Path(protocol.STAGE)
 PROXY_SOCKET = RUNTIME / "docker.sock"
 PROXY_LINK = RUNTIME / "docker.link"

@@ -64,6 +64,22 @@ class Rule:
     networks: tuple[str, ...]
     protocols: tuple[str, ...] = ()
     ports: tuple[tuple[int, int], ...] = ()
+    text: str = field(default="", compare=False)  # as the admin wrote it
+
+
+DENY_ALL = Rule(False, ("0.0.0.0/0", "::/0"), text="deny any")
+
+
+@dataclass(frozen=True)
+class Throttle:
+    """A limit that an access point's admin has put on a job."""
+
+    name: str  # unique in the pool
+    subject: str  # whose jobs it is for, in words
+    rate: float  # Mb/s each way
+    traffic_class: str = ""  # none: all traffic
+    is_total: bool = False  # the rate is for all its jobs in the pool together
+    until: float | None = None
 
 
 @dataclass(frozen=True)
@@ -89,10 +105,40 @@ class Policy:
     containers: bool = False  # whether the containers that the job starts are charged to it
     container_init: bool = True  # whether they get Docker's init, if the scheduler needs that to see them
     inbound: bool = True  # in node mode, whether others may reach the ports that the job listens on
+    requested: float = 0  # Mb/s, as the job was matched
+    lowered: float = 0  # a smaller request that the job has made since
+    may_borrow: bool = False  # its request is no ceiling
+    owner_limit: float = 0  # Mb/s for its owner's jobs on this node together
+    group_limit: float = 0
+    under_node_limit: bool = False  # the knobs have the rates, since a change holds for running jobs too
+    class_rates: dict[str, float] = field(default_factory=dict)
+    class_quotas: dict[str, int] = field(default_factory=dict)
+    places: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the classes that its limits tell apart
+    throttles: tuple[Throttle, ...] = ()
+    seat: int = 0  # its number in the node's shared queues, if it has come to need them
+    lanes: tuple[str, ...] = ()  # the classes that have a queue of their own there
+    polices_staging: bool = False
+
+    @property
+    def ceiling(self) -> float:
+        """The lowest limit on all traffic of this job alone, or 0."""
+        own = (each.rate for each in self.throttles if not each.is_total and not each.traffic_class)
+        return min(filter(None, (self.bandwidth, 0 if self.may_borrow else self.lowered, *own)), default=0)
+
+    @property
+    def guarantee(self) -> float:
+        return min(self.requested, self.lowered or self.requested)
+
+    @property
+    def needs_seat(self) -> bool:
+        """Whether it has a rate limit that a plain queue on its own link cannot keep."""
+        common = self.under_node_limit or self.owner_limit or self.group_limit
+        return bool(common or self.class_rates or any(each.is_total or each.traffic_class for each in self.throttles))
 
     @property
     def restrictions(self) -> list[str]:
-        named = {"bandwidth limit": self.bandwidth, "quota": self.quota, "egress rules": self.egress}
+        rates, quotas = self.ceiling or self.needs_seat, self.quota or self.class_quotas
+        named = {"bandwidth limit": rates, "quota": quotas, "egress rules": self.egress}
         return [name for name, value in named.items() if value]
 
 

@@ -15,7 +15,9 @@ from ..schedulers.htcondor import collector, pool_ads
 from ..schedulers.htcondor.collector import Ad
 from ..schedulers.htcondor.courier import Courier
 from ..schedulers.htcondor.pool_ads import Row
-from . import node_records
+from ..schedulers.htcondor.throttles import Common, Rule
+from ..values import OUTSIDE
+from . import node_records, orders, throttle_desk
 from .job_ads import Editor
 
 _IDENTITIES_SECONDS = 300
@@ -36,14 +38,19 @@ class _Heard:
     ad: Ad
     rows: list[Row]
     offer: Offer | None
+    wanted: dict[str, tuple[float, float]]
 
 
 class Exchange:
-    def __init__(self, terms: Terms, courier: Courier, ledger: Accounts, since: Callable[[], float]) -> None:
+    def __init__(
+        self, terms: Terms, courier: Courier, ledger: Accounts, since: Callable[[], float], desk: throttle_desk.Desk
+    ) -> None:
         self.warnings: dict[str, str] = {}  # by step: what keeps it from working
         self._terms, self._courier, self._ledger, self._since = terms, courier, ledger, since
         self._editor = Editor(courier, ledger, terms.edit_rate)
         self._nodes: dict[str, _Heard] = {}  # by machine, in lower case
+        self._desk, self._orders = desk, Ad()  # what the throttles add to our ad
+        self._last_heard: dict[str, Ad] = {}  # the same nodes' ads, for the desk's thread
         self._own: Ad = {}  # our ad, as last sent
         self._own_identity: object = None
         self._identities: dict[str, object] = {}  # of each machine's startd
@@ -55,7 +62,7 @@ class Exchange:
             self.round()
             took = time.monotonic() - began
             # A large pool gets fewer and fuller rounds, as each costs the schedd a pass over its queue.
-            time.sleep(max(min(max(self._terms.period / 3, 2, 20 * took), _MAX_PAUSE_SECONDS) - took, 1))
+            self._desk.has_news.wait(max(min(max(self._terms.period / 3, 2, 20 * took), _MAX_PAUSE_SECONDS) - took, 1))
 
     def round(self) -> None:
         """Do each step once. A step that fails is named in `warnings`, and the others go on."""
@@ -67,8 +74,46 @@ class Exchange:
         if self._terms.edit_rate:
             with self._step("editing"):
                 self._edit()
+        if self._desk.has_news.is_set() or self._is_due("orders", self._terms.period / (1 + 2 * bool(self._orders))):
+            self._desk.has_news.clear()
+            with self._step("giving orders"):
+                self._give_orders()
         with self._step("advertising"):
             self._advertise()
+
+    def serve_desk(self) -> None:
+        while True:
+            with self._step("taking throttles"):
+                self._desk.serve(self._check)
+            time.sleep(_MAX_PAUSE_SECONDS)
+
+    def _check(self, rule: Rule) -> list[str]:
+        """Return the nodes' reasons not to obey a throttle. Raises an Error if none has its class."""
+        ads = self._last_heard
+        old = [machine for machine, ad in ads.items() if "Classes" not in ad]
+        known = ("", OUTSIDE)
+        lacking = [
+            name for name, ad in ads.items() if rule.traffic_class not in (*known, *str(ad.get("Classes")).split())
+        ]
+        if lacking and len(lacking) == len(ads):
+            raise Error(f"no node has the traffic class {rule.traffic_class}; see DOCKER_NET_CLASS_<NAME>")
+        reasons = {"an earlier release": old, f"no class {rule.traffic_class}": sorted(set(lacking) - set(old))}
+        warnings = [
+            f"it will not hold on {len(nodes)} nodes with {why}, such as {nodes[0]}"
+            for why, nodes in reasons.items()
+            if nodes
+        ]
+        return warnings + ["no node is heard just now; run condor_docker_net doctor"] * (not ads)
+
+    def _give_orders(self) -> None:
+        rules, wanted = (
+            throttle_desk.read(self._desk.path).rules,
+            {name: node.wanted for name, node in self._nodes.items()},
+        )
+        common = Common(rules, len(self._nodes))
+        self._orders = {name: text for name, text in self._orders.items() if name != "Throttles"}
+        self._orders |= pool_ads.of_orders(common, {})  # these hold even if the schedd does not answer
+        self._orders = pool_ads.of_orders(common, orders.work_out(self._courier, self._terms.schedd, rules, wanted))
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
@@ -90,7 +135,16 @@ class Exchange:
 
     def _hear(self) -> None:
         schedd, before, self._nodes = self._terms.schedd, self._nodes, {}
-        names = ["Name", "Sent", "Jobs", pool_ads.offer_name(schedd), _IDENTITY, "AuthenticationMethod"]
+        names = [
+            "Name",
+            "Sent",
+            "Jobs",
+            "Wanted",
+            "Classes",
+            pool_ads.offer_name(schedd),
+            _IDENTITY,
+            "AuthenticationMethod",
+        ]
         ads = {str(ad["Name"]).lower(): ad for ad in self._courier.ask("ads", pool_ads.NODE, pool_ads.FRESH, names)}
         has_strangers = not all(map(self._is_trusted, ads.values()))
         if self._is_due("identities", 0 if has_strangers else _IDENTITIES_SECONDS):
@@ -104,6 +158,7 @@ class Exchange:
                 self._nodes[machine] = known if known and known.ad == ad else self._read(ad)
             except ValueError as error:
                 complaints.append(f"the ad of {machine[:100]!a} is ignored: {error}")
+        self._last_heard = {machine: node.ad for machine, node in self._nodes.items()}
         if complaints:
             raise Error("; ".join(complaints[:3]))
 
@@ -112,7 +167,7 @@ class Exchange:
         own = (row for row in pool_ads.rows(ad) if collector.host_of(row["Slot"]) == machine)
         rows = (row for row in own if row.get(pool_ads.EDITABLE) and attributes.RUN_START in row)
         ours = [row for row in rows if pool_ads.schedd_of(row["GlobalJobId"]) == schedd]
-        return _Heard(ad, ours, pool_ads.offer(ad, schedd))
+        return _Heard(ad, ours, pool_ads.offer(ad, schedd), pool_ads.wanted(ad))
 
     def _is_trusted(self, ad: Ad) -> bool:
         """Return whether an ad comes from the node that it names, as far as the pool's identities can tell.
@@ -143,7 +198,7 @@ class Exchange:
         terms, marks = self._terms, node_records.bookmarks(self._ledger)
         edits = bool(terms.edit_rate) and "editing" not in self.warnings
         heard = {machine: marks.get(machine, Bookmark()) for machine in self._nodes}
-        ad = pool_ads.of_access_point(terms.schedd, heard, edits, terms.shadow_seconds)
+        ad = pool_ads.of_access_point(terms.schedd, heard, edits, terms.shadow_seconds) | self._orders
         if self._is_due("advertising", 2 * terms.period) or ad != self._own:
             self._own = {}
             self._courier.ask("advertise", ad)

@@ -25,16 +25,19 @@ _JOBS_AN_EDIT = 1000  # trying a constraint on this many jobs costs the schedd a
 _CHEAP = 2  # up to this price, every edit goes by constraint
 _SAVED_SECONDS = 20  # of budget that may be saved up
 _REST_SECONDS = 25  # between two turns of one of the busiest jobs, while others wait
+_DOCKER_FAILED = (6, 35)  # as HoldReasonCode
 _FACTS = ("NetworkMode", "NetworkAddress")
-_STALE = ("DockerNetGaps", *(total.name for total in attributes.TOTALS if total.name not in attributes.LIVE_TOTALS))
+_STALE = ("DockerNetGaps", *(total.name for total in attributes.TOTALS if total.name not in attributes.EDITED))
 _WHICH = ["ClusterId", "ProcId", "GlobalJobId", "Owner", "JobStatus", "JobCurrentStartDate", "NumShadowStarts"]
-_LIVE_NAMES = [*_WHICH, "RemoteHost", *attributes.LIVE_TOTALS, *_FACTS, *_STALE]
+_LIVE_NAMES = [*_WHICH, "RemoteHost", *attributes.EDITED, *_FACTS, *_STALE]
 _LIVE_NAMES += ["DockerNetRun", "DockerNetState", attributes.RUN_START]
 _FINAL_NAMES = [
     *_WHICH,
     "RemoteHost",
     "LastRemoteHost",
     "ShadowBday",
+    "HoldReasonCode",
+    "HoldReasonSubCode",
     *(name for name in attributes.ALL_NAMES if "*" not in name),
 ]
 
@@ -61,12 +64,12 @@ def live_changes(row: Row, ad: Ad, *, briefly: bool) -> Changes:
         return {}
     if ad.get(attributes.RUN_START) != start and not (briefly and row["DockerNetRun"] == 1):
         # The ad has an earlier run's totals, or none. The last change declares them this run's.
-        wanted: Changes = {name: row.get(name) for name in (*attributes.LIVE_TOTALS, *_STALE, *_FACTS)}
+        wanted: Changes = {name: row.get(name) for name in (*attributes.EDITED, *_STALE, *_FACTS)}
         wanted |= {"DockerNetState": "running", "DockerNetRun": row["DockerNetRun"], attributes.RUN_START: start}
         return _differing(wanted, ad)
     if ad.get("DockerNetState") == "final":
         return {}
-    totals = (name for name in attributes.LIVE_TOTALS if name in row)
+    totals = (name for name in attributes.EDITED if name in row)
     return {name: row[name] for name in totals if not isinstance(ad.get(name), int) or row[name] > ad[name]}
 
 
@@ -89,6 +92,10 @@ def final_changes(runs: Sequence[reports.Run], ad: Ad) -> Changes:
         wanted[name] = max([sum(counts), *known]) if counts else ad.get(name)
     wanted |= attributes.mirrors(Usage(**{total.field: last.get(total.name) for total in attributes.TOTALS}))
     wanted |= {"DockerNetRun": last["DockerNetRun"], attributes.RUN_START: start}
+    if "NetworkMode" not in last:  # the run ended before its admission, and so ends a row of failed starts
+        wanted[attributes.FAILED_STARTS] = None
+    if attributes.HOLD_CODE in last and ad.get("HoldReasonCode") in _DOCKER_FAILED:
+        wanted["HoldReasonSubCode"] = last[attributes.HOLD_CODE]  # a container is held through a failure of Docker's
     wanted["DockerNetState"] = wanted.pop("DockerNetState")
     # A shadow that was cut off can linger, and write older figures as it goes. Until then we keep looking.
     return _differing(wanted, ad) | ({} if "ShadowBday" in ad else {SETTLED: start})
@@ -107,7 +114,7 @@ def _key(row: Row) -> RunKey:
 
 
 def _totals(row: Row) -> list[int | None]:
-    return [row.get(name) for name in attributes.LIVE_TOTALS]
+    return [row.get(name) for name in attributes.EDITED]
 
 
 class Editor:

@@ -21,7 +21,7 @@ from ..schedulers.htcondor.pool_ads import period
 from ..settings import config as configuration
 from ..settings import knobs
 from ..settings.config import Config
-from . import folders, spool
+from . import folders, spool, throttle_desk
 from .exchange import Exchange, Terms
 from .spool import Outcome
 
@@ -176,13 +176,15 @@ def follow() -> None:
         problems["knobs"] = str(error)
         log.error("%s", error)
     else:
-        ingest, exchange = Ingest(this), Exchange(this.terms, courier, Accounts(this.ledger), this.since)
+        desk = throttle_desk.Desk(throttle_desk.book_path(this.ledger), _folder(config, "LOCK"))
+        ingest, exchange = Ingest(this), Exchange(this.terms, courier, Accounts(this.ledger), this.since, desk)
         findings[warnings_file(config)] = exchange.warnings
         # A thread each, so that a shared folder that hangs does not hold up the epochs.
         for step in (ingest.epochs, ingest.imports, ingest.export, ingest.prune):
             pause = _PRUNE_SECONDS if step == ingest.prune else _PAUSE_SECONDS
             threading.Thread(target=_repeat, args=(step, pause, problems), daemon=True).start()
-        threading.Thread(target=exchange.keep_current, daemon=True).start()
+        for work in (exchange.keep_current, exchange.serve_desk):
+            threading.Thread(target=work, daemon=True).start()
     shown: dict[Path, str] = {}
     received = None
     while not received and os.getppid() == master and courier.is_alive:

@@ -27,7 +27,9 @@ SUMS = {
 CLASS = "Class"
 _PERIODS = {"Day": "%Y-%m-%d", "Month": "%Y-%m"}
 # Only traffic is known by class. A run without classes, and what its classes leave over, is outside.
-CLASS_SUMS = {name: SUMS[name] for name in ("Runs", "NetworkIn", "NetworkOut", "PartialRuns")}
+CLASS_SUMS = {
+    name: SUMS[name] for name in ("Runs", "NetworkIn", "NetworkOut", "StagedInBytes", "StagedOutBytes", "PartialRuns")
+}
 _BY_CLASS = """
 WITH chosen AS (SELECT {kept}, NetworkIn, NetworkOut, details FROM runs WHERE {where}),
 inside AS (
@@ -36,7 +38,9 @@ inside AS (
     FROM chosen, json_each(details) WHERE key GLOB 'NetworkIn_*' AND key != 'NetworkIn_outside' AND type = 'integer'
 ),
 shares AS (
-    SELECT {kept}, Class, ClassIn AS NetworkIn, ClassOut + 0 AS NetworkOut FROM inside
+    SELECT {kept}, Class, ClassIn AS NetworkIn, ClassOut + 0 AS NetworkOut,
+        json_extract(details, '$.NetworkStagedIn_' || Class) + 0 AS StagedInBytes,
+        json_extract(details, '$.NetworkStagedOut_' || Class) + 0 AS StagedOutBytes FROM inside
     UNION ALL SELECT {kept}, 'outside', {outside} FROM chosen
 )
 SELECT {columns} FROM shares WHERE Class = ifnull(?, Class) {tail}
@@ -46,6 +50,10 @@ _OUTSIDE = ", ".join(
     f"max({way} - (SELECT CAST(total(value) AS INTEGER) FROM json_each(details) WHERE key GLOB '{way}_*' "
     f"AND key != '{way}_outside' AND type = 'integer'), 0)"
     for way in ("NetworkIn", "NetworkOut")
+)
+_OUTSIDE += "".join(
+    f", ifnull(json_extract(details, '$.{name}_outside'), json_extract(details, '$.{name}')) + 0"
+    for name in ("NetworkStagedIn", "NetworkStagedOut")
 )
 
 

@@ -60,7 +60,7 @@ _MAX_TEXT = 2000
 _MAX_NUMBER = 1 << 62
 _LIMITS = dict.fromkeys(("QDate", START, END), 1 << 35)
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
-_LEVELS = re.compile("Peak|Bandwidth|Quota|VLAN")  # figures that do not add up over nodes
+_LEVELS = re.compile("Peak|Bandwidth|Quota|VLAN|Throttled|HoldCode")  # figures that do not add up over nodes
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from ..errors import Error
 
 UNIFIED = ""  # the key of the v2 hierarchy, as in /proc/PID/cgroup
 LEAF = "job{}"  # a run's parent, with the starter's pid; the drop-in's BASE_CGROUP gives the starter the same name
+STAGING = "condor_docker_net-staging{}"  # for a starter and its file transfers
 ADOPTED = "adopted"  # below a run's parent
 OWN_BASE = "condor_docker_net"  # for sites that turn HTCondor's cgroups off
 _ROOT = Path("/sys/fs/cgroup")

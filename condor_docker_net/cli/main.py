@@ -9,7 +9,7 @@ from pathlib import Path
 from .. import __version__
 from ..errors import Error
 from ..wire import client
-from . import accounts, installation, table, tracking
+from . import accounts, installation, table, throttle, tracking
 from .options import Command, complain
 
 
@@ -32,10 +32,7 @@ def parser() -> argparse.ArgumentParser:
     jobs = verb("status", _status, "show the jobs on this node, with their addresses and totals")
     jobs.add_argument("--json", action="store_true", help="print JSON")
 
-    throttle = verb("throttle", _throttle, "change the rate of a job that is running on this node")
-    throttle.add_argument("job", metavar="JOB", help="such as 12.0, or its GlobalJobId")
-    throttle.add_argument("rate", metavar="RATE", nargs="+", help="each way, such as 100 (Mb/s) or 1G; off for none")
-
+    throttle.add_verb(verb)
     tracking.add_verbs(verb)
     accounts.add_verbs(verb)
 
@@ -45,7 +42,11 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> int:
-    options = parser().parse_args()
+    options, more = (top := parser()).parse_known_args()
+    # argparse takes positional words only side by side, and `throttle --pool 12.0 --for 2h 10` is as good as any order.
+    if more and (options.verb != "throttle" or any(word.startswith("--") for word in more)):
+        top.error(f"unrecognized arguments: {' '.join(more)}")
+    options.more = more
     try:
         exit_status: int = options.run(options)
         sys.stdout.flush()
@@ -64,11 +65,6 @@ def _status(options: argparse.Namespace) -> int:
     report = json.loads(client.command("status").text)
     print(json.dumps(report["jobs"], indent=2) if options.json else table.of_jobs(report["jobs"]))
     complain(options, *report["problems"], *report["warnings"])
-    return 0
-
-
-def _throttle(options: argparse.Namespace) -> int:
-    print(client.command("throttle", options.job, " ".join(options.rate)).text)
     return 0
 
 

@@ -13,7 +13,7 @@ from ..accounting import queries, reports, sources
 from ..accounting.queries import Query, Selection
 from ..errors import Error
 from ..settings import config
-from . import dates, runs, table
+from . import dates, explain, runs, table
 from .options import add_period, class_option, names_option, period, positive
 
 _PROGRAM = "condor_qacct"
@@ -59,6 +59,7 @@ def parser() -> argparse.ArgumentParser:
     output = top.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print a list with an object for each run or sum")
     output.add_argument("--csv", action="store_true", help="print the same for a spreadsheet")
+    output.add_argument("--explain", action="store_true", help="say what held a run back, and what to request next")
     output.add_argument("--plot", type=Path, metavar="FILE", help="draw a run over time, as .png, .svg or .pdf")
     top.add_argument("--run", type=positive, metavar="N", help="with -j, only the run with this number")
     return top
@@ -72,8 +73,8 @@ def main() -> int:
     top = parser()
     options = top.parse_args()
     begin, end = period(options)
-    if options.job is None and (options.plot or options.run is not None):
-        top.error("--plot and --run need -j")
+    if options.job is None and (options.plot or options.explain or options.run is not None):
+        top.error("--plot, --explain and --run need -j")
     if options.job is not None and (options.by or options.only):
         top.error("--by and --class make sums, and -j shows single runs; give one or the other")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -131,7 +132,7 @@ def _show(query: Query, options: argparse.Namespace) -> None:
         runs.print_csv(names, rows)
     else:
         for run in found:
-            print(runs.block(run))
+            print((explain if options.explain else runs).block(run))
 
 
 def _plot(query: Query, found: list[reports.Run], file: Path) -> None:

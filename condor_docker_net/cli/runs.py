@@ -99,7 +99,10 @@ def _lines(run: Run) -> Iterator[tuple[str, str]]:
     if "AdoptedCpuSeconds" in run:
         yield "AdoptedCpuSeconds", f"{run['AdoptedCpuSeconds']:.2f}"
     for name, value in sorted(rest.items()):
-        yield name, _exact(value) if re.search("(Bytes|NetworkIn|NetworkOut)$", name) else str(value)
+        yield (
+            name,
+            _exact(value) if re.search(r"(Bytes|NetworkIn|NetworkOut)$|^NetworkStaged(In|Out)", name) else str(value),
+        )
     gaps = run.get("DockerNetGaps"), run.get("DockerNetState") == "running" and _NOT_FINAL
     yield "gaps", "; ".join(gap for gap in gaps if gap) or "none"
     yield "source", _SOURCES[run[reports.SOURCE]]

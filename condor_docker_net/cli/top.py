@@ -18,6 +18,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from ..attributes import STAGED
 from ..errors import Error
 from . import runs, table, watch
 from .accounts import TOP_KEYS, TOP_ORDERS
@@ -30,7 +31,19 @@ _MIN_GRAPH = 8
 _TEXTS = ("JOB", "OWNER", "GROUP", "HOST", "SLOT")
 _HEADINGS = {name: key.upper() for key, name in TOP_KEYS.items()}
 # The columns that are dropped on a narrow screen, first to last.
-_DISPENSABLE = ("WRITE/s", "READ/s", "PEAK MEM", "AGE", "LIMIT", "NET OUT", "NET IN", "SLOT", "HOST")
+_DISPENSABLE = (
+    "WRITE/s",
+    "READ/s",
+    "PEAK MEM",
+    "AGE",
+    "LIMIT",
+    "STAGED",
+    "NET OUT",
+    "NET IN",
+    "SLOT",
+    "HOST",
+    "STAGED/s",
+)
 _FIGURES = {
     "IN/s": "NetworkInRate",
     "OUT/s": "NetworkOutRate",
@@ -68,6 +81,10 @@ def _names(row: Row, watcher: watch.Watcher) -> dict[str, str]:
 
 def _cells(row: Row, watcher: watch.Watcher) -> dict[str, str]:
     cells = _names(row, watcher) | {heading: table.size(row.figure(name)) for heading, name in _FIGURES.items()}
+    if watcher.has_staging:
+        for heading, names in (("STAGED/s", watch.STAGED_RATES), ("STAGED", STAGED)):
+            known = [figure for name in names if (figure := row.figure(name)) is not None]
+            cells[heading] = table.size(sum(known) if known else None)
     if row.ad.get("Silent") and row.figure("NetworkInRate") is None:
         cells["IN/s"] = cells["OUT/s"] = "silent"
     if not watcher.by:

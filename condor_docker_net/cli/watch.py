@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..attributes import STAGED, rate_name
 from ..schedulers.htcondor import pool_view
 from ..values import OUTSIDE
 from ..wire import client
 
 HISTORY = 40
+STAGED_RATES = tuple(map(rate_name, STAGED))
 _SUMMED = (
     "NetworkIn",
     "NetworkOut",
@@ -21,6 +23,8 @@ _SUMMED = (
     "BlkioWriteBytes",
     "BlkioReadRate",
     "BlkioWriteRate",
+    *STAGED,
+    *STAGED_RATES,
 )
 _NO_JOB = dict.fromkeys(("DockerNetJob", "GlobalJobId", "Owner", "AcctGroup", "Slot", *_SUMMED))
 _NUMBERS = (int, float)
@@ -74,7 +78,7 @@ class Watcher:
         """
         self.pool, self.by, self.only = pool, by, only
         self.notes: list[str] = []
-        self.jobs = 0
+        self.jobs, self.has_staging = 0, False
         self._rows: dict[object, Row] = {}
         self._shown: dict[object, Row] = {}
 
@@ -95,7 +99,7 @@ class Watcher:
             narrowed = list(filter(None, (_of_class(ad, self.only) for ad in jobs)))
             self.notes += [f"no running job has the traffic class {self.only}"] * bool(jobs and not narrowed)
             jobs, nodes = narrowed, [node for node in nodes if node["Silent"]]
-        self.jobs = len(jobs)
+        self.jobs, self.has_staging = len(jobs), any(ad.get(name) for ad in jobs for name in STAGED)
         keyed: dict[object, Ad] = {(ad["Slot"], ad["DockerNetJob"]): ad for ad in jobs}
         keyed |= {node["Machine"]: _NO_JOB | node for node in nodes if node["Silent"] or "NetworkInRate" in node}
         self._rows = _updated(self._rows, keyed)
@@ -103,7 +107,11 @@ class Watcher:
 
     def rows(self, order: str) -> list[Row]:
         def weights(row: Row) -> list[float]:
-            return [sum(row.figure(name) or 0 for name in ORDERS[key]) for key in (order, "total")]
+            names = (
+                [*ORDERS[key], *(name.replace("Network", "NetworkStaged") for name in ORDERS[key] if "Network" in name)]
+                for key in (order, "total")
+            )
+            return [sum(row.figure(name) or 0 for name in each) for each in names]
 
         return sorted(self._shown.values(), key=weights, reverse=True)
 
@@ -123,9 +131,11 @@ def _of_status(job: Ad) -> Ad:
 
 def _of_class(ad: Ad, name: str) -> Ad | None:
     """Return a job with one class's traffic in the place of all. In a job without classes, all is outside."""
-    if f"NetworkIn_{name}" not in ad:
+    if f"NetworkIn_{name}" not in ad and f"{STAGED[0]}_{name}" not in ad:
         return ad if name == OUTSIDE else None
-    figures = {figure: ad.get(f"{figure}_{name}") for figure in (*ORDERS["total"], *ORDERS["rate"])}
+    figures = {
+        figure: ad.get(f"{figure}_{name}") for figure in (*ORDERS["total"], *ORDERS["rate"], *STAGED, *STAGED_RATES)
+    }
     rates = [figures[figure] for figure in ORDERS["rate"]]
     return ad | figures | {"NetworkRate": None if None in rates else sum(rate or 0 for rate in rates)}
 

@@ -4,6 +4,7 @@ After a few failures in a row the job is held if the cause is its own, and the n
 """
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 from ..values import Job
@@ -29,6 +30,7 @@ class FailedStarts:
         self._last_failure = self._closed_until = 0.0
         self._in_a_row = self._closings = 0
         self._reason = ""
+        self.refused: Counter[str] = Counter()  # all starts since the daemon's own, by what became of the job
 
     def so_far(self, job: Job, elsewhere: tuple[int, str]) -> tuple[int, str]:
         """Return how many starts in a row have failed by the job's fault, here or elsewhere, and the last reason.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum, auto
 
-from ..errors import BadRequest, CannotServe, Error
+from ..errors import BadPolicy, BadRequest, CannotServe, Error, Hold
 from .spec import RunSpec
 
 NOT_STARTED, NOT_COUNTED = "the job was not started", "nothing was counted"
@@ -44,6 +44,7 @@ class Failure:
     gap: str = ""
     blame: Blame = Blame.NOBODY
     at_start: bool = True
+    hold_code: int = 0
 
 
 class StartFailed(Error):
@@ -55,7 +56,12 @@ class StartFailed(Error):
 
 
 def blame_for(error: Exception) -> Blame:
-    kinds = ((BadRequest, Blame.JOB), (DeviceBroken, Blame.NOBODY), (CannotServe, Blame.UNKNOWN))
+    kinds = (
+        (BadRequest, Blame.JOB),
+        (DeviceBroken, Blame.NOBODY),
+        (BadPolicy, Blame.NODE),
+        (CannotServe, Blame.UNKNOWN),
+    )
     return next((blame for kind, blame in kinds if isinstance(error, kind)), Blame.NODE)
 
 
@@ -64,14 +70,14 @@ def decide(error: Exception, blame: Blame | None, spec: RunSpec, *, was_let_in: 
     reason, blame = str(error).encode(errors="replace").decode() or repr(error), blame or blame_for(error)
     match error:
         case QuotaUsed() if spec.can_be_held:
-            return Failure(Verdict.HOLD, reason, at_start=False)
+            return Failure(Verdict.HOLD, reason, at_start=False, hold_code=Hold.QUOTA_USED.value)
         case QuotaUsed():
             gap = "the job was cut off at its quota, not held: its access point takes no such request from us"
             return Failure(Verdict.CARRY_ON, reason, gap, at_start=False)
         case AddressLost():
             return Failure(Verdict.REQUEUE, reason, f"the job was evicted: {reason}", at_start=False)
         case BadRequest() if spec.can_be_held or spec.is_container:  # a container is held by making Docker fail
-            return Failure(Verdict.HOLD, reason, f"{NOT_STARTED}: {reason}")
+            return Failure(Verdict.HOLD, reason, f"{NOT_STARTED}: {reason}", hold_code=error.code.value)
         case BadRequest() | CannotServe():
             return Failure(Verdict.REQUEUE, reason, f"{NOT_STARTED}: {reason}", blame)
     gap = f"{'not all was counted' if was_let_in else NOT_COUNTED}: {reason}"

@@ -35,6 +35,6 @@ async def reload(core: Core) -> None:
         log.setLevel("DEBUG" if node.settings.debug else "INFO")
         log.info("read the configuration")
         node.problems.set("configuration", "; ".join(errors + core.scheduler.conflicts()))
-        node.warnings.set("knobs", "; ".join(knobs.unknown(node.config.site)))
+        node.warnings.set("knobs", "; ".join(knobs.doubts(node.config.site)))
         await node.shared(NodeNetwork).survey()
         await node.shared(NodeNetwork).probe()

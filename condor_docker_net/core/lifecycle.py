@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from ..errors import BadRequest, Error
+from ..errors import BadRequest, Error, Hold
 from ..kernel import children
 from ..logs import log
 from ..values import Job
@@ -38,25 +39,57 @@ class Core(Runs):
         self.ended: Counter[str] = Counter()  # since the daemon started: `runs`, `unreported`, and each total's sum
         self.check: asyncio.Task[list[str]] | None = None  # of health; shared, so a hung file system costs one thread
 
-    async def admit(self, job: Job, failed_elsewhere: tuple[int, str], describe: Callable[[], Admission]) -> Run:
-        """Begin a run, or raise and leave no trace of it. Any error but a BadRequest counts as a failed start."""
-        count, cause = self.node.failed_starts.so_far(job, failed_elsewhere)
-        if count >= ROUNDS:
-            raise BadRequest(f"the job failed to start {count} times in a row: {cause}")
-        try:
-            admission = describe()
-            run = Run(self, State(admission.spec, failed_starts=count, gaps=[*admission.gaps]), admission.records)
-            await self._reserve(run, admission.description)
-        except BadRequest:
-            raise
-        except Exception as error:
-            self.node.failed_starts.note(job, count, str(error), failures.blame_for(error), self.last_success())
-            raise
-        log.info("%s of %s is run %s on %s", run, job.owner, run.id, job.slot)
+    def announce(self, spec: RunSpec, records: Mapping[str, object]) -> Run:
+        """Begin a run that has only its lifelong parts, for a scheduler that works for a job before it describes it."""
+        run = self.by_id[spec.id] = Run(self, State(spec, is_admitted=False), records)
+        run.save()
         self._begin(run, is_recovered=False)
         return run
 
-    async def _reserve(self, run: Run, description: str) -> None:
+    def announced_by(self, supervisor: int) -> Run | None:
+        waiting = (run for run in self.by_id.values() if not run.state.is_admitted and not run.mailbox.closed.is_set())
+        return next((run for run in waiting if run.spec.supervisor.pid == supervisor), None)
+
+    async def admit(self, job: Job, failed_elsewhere: tuple[int, str], describe: Callable[[], Admission]) -> Run:
+        """Begin a run, or raise and leave all as it was. Any error but a BadRequest counts as a failed start."""
+        count, cause = self.node.failed_starts.so_far(job, failed_elsewhere)
+        try:
+            if count >= ROUNDS:
+                raise BadRequest(f"the job failed to start {count} times in a row: {cause}", Hold.FAILED_STARTS)
+            admission = describe()
+            if announced := self.announced_by(admission.spec.supervisor.pid):
+                await announced.mailbox.call(partial(self._widen, run := announced, admission, count))
+            else:
+                run = Run(self, State(admission.spec, failed_starts=count, gaps=[*admission.gaps]), admission.records)
+                await self._reserve(run, admission.description, undo=partial(self.forget, run))
+        except BadRequest:
+            self.node.failed_starts.refused[failures.Verdict.HOLD] += 1
+            raise
+        except Exception as error:
+            self.node.failed_starts.refused[failures.Verdict.REQUEUE] += 1
+            self.node.failed_starts.note(job, count, str(error), failures.blame_for(error), self.last_success())
+            raise
+        log.info("%s of %s is run %s on %s", run, job.owner, run.id, job.slot)
+        if not announced:
+            self._begin(run, is_recovered=False)
+        return run
+
+    async def _widen(self, run: Run, admission: Admission, failed_starts: int) -> None:
+        """Admit a run that was announced. It keeps its id and its start, and is sampled again once it is let in."""
+
+        def become(spec: RunSpec, is_admitted: bool) -> None:
+            state.spec, state.is_admitted = spec, is_admitted
+            run.equip(admission.records)
+
+        state, before = run.state, run.spec
+        become(replace(admission.spec, id=before.id, started=before.started), True)
+        await self._reserve(run, admission.description, undo=partial(become, before, False))
+        state.failed_starts, state.gaps = failed_starts, [*state.gaps, *admission.gaps]
+        run.sampled_since = None if run.spec.mode else time.monotonic()
+        run.save()
+        self.recorder.add(run)
+
+    async def _reserve(self, run: Run, description: str, undo: Callable[[], None]) -> None:
         self.by_id[run.id] = self.by_supervisor[run.spec.supervisor.pid] = run  # others must see what it reserves
         try:
             for part in run.parts:
@@ -64,9 +97,9 @@ class Core(Runs):
             if not run.save():
                 raise Error(self.node.warnings["journal"])
         except Exception:
-            self._supervisor_gone(run)
-            await self._try_each(reversed(run.parts), "release")
-            self.forget(run)
+            self.by_supervisor.pop(run.spec.supervisor.pid, None)
+            await self._try_each((part for part in reversed(run.parts) if not part.is_lifelong), "release")
+            undo()
             raise
 
     def decode(self, entry: Entry) -> tuple[State, dict[str, object]]:
@@ -86,10 +119,10 @@ class Core(Runs):
         supervisor = run.spec.supervisor
         with contextlib.suppress(ProcessLookupError):
             children.on_exit(supervisor.pid, partial(self._supervisor_gone, run))
-        if supervisor.is_alive:  # asked after the pidfd is open, so that this is no successor's
-            self.by_supervisor[supervisor.pid] = run
-        else:
+        if not supervisor.is_alive:  # asked after the pidfd is open, so that this is no successor's
             self._supervisor_gone(run)
+        elif run.state.is_admitted:
+            self.by_supervisor[supervisor.pid] = run
         if run.is_over:
             run.mailbox.close()
         elif is_recovered:
@@ -115,6 +148,8 @@ class Core(Runs):
             finally:
                 publishing.cancel()
         run.reported.set()
+        await self._try_each(run.parts, "linger")
+        self.recorder.wake()
         await run.supervisor_gone.wait()  # until then it may still use the job's cgroup, container and volumes
         while run.state.phase < Phase.RELEASED:
             causes = "; ".join(await self._try_each(reversed(run.parts), "release"))
@@ -139,9 +174,10 @@ class Core(Runs):
             await self._try_each(reversed(run.parts), "stop")
             sampler.finish(run)
             run.enter(Phase.MEASURED)
-            self.ended.update({name: total or 0 for name, total in vars(run.state.usage).items()}, runs=1)
             self.recorder.add(run)
-            log.info("%s ended: %s", run, run.state.usage)
+            if run.state.is_admitted:
+                self.ended.update({name: total or 0 for name, total in vars(run.state.usage).items()}, runs=1)
+                log.info("%s ended: %s", run, run.state.usage)
 
     async def _report(self, run: Run, publishing: asyncio.Task[None]) -> None:
         """Wait until the scheduler has the final totals, or cannot get them."""
@@ -150,7 +186,8 @@ class Core(Runs):
         if not run.supervisor_gone.is_set():
             await asyncio.wait([publishing, gone], return_when=asyncio.FIRST_COMPLETED)
         gone.cancel()
-        if cause := publishing.exception() if publishing.done() else f"its {run.spec.supervisor_program} has gone":
+        cause = publishing.exception() if publishing.done() else f"its {run.spec.supervisor_program} has gone"
+        if cause and run.state.is_admitted:
             log.warning("%s: its final totals are only in the ledger: %s", run, cause)
             self.ended["unreported"] += 1
         run.enter(Phase.REPORTED)

@@ -9,7 +9,18 @@ from .. import paths
 from ..docker import engine
 from ..errors import Error
 from ..logs import log
-from ..network import bridges, connection_limits, firewall, forwarding, hostnames, iptables, nftables, probe, uplink
+from ..network import (
+    bridges,
+    connection_limits,
+    firewall,
+    forwarding,
+    hostnames,
+    iptables,
+    nftables,
+    probe,
+    staging_rules,
+    uplink,
+)
 from ..settings import policy
 from ..settings.config import Config
 from ..settings.knobs import Settings
@@ -30,8 +41,10 @@ class NodeNetwork:
         self.last_address: dict[str | None, str] = {}  # the latest that was given out, by bridge; None for NAT
         self.named: tuple[str, ...] = ()  # the addresses to which the node's name resolves
         self.jobs_call_as_node = False  # as in firewall.Plan; a scheduler may need it
+        self.stages = False  # whether the scheduler transfers files for its jobs, which we can count
         self.has_stale_connections = True  # of runs that have been released
         self._node, self._limits = node, nftables.KeptTable(connection_limits.TABLE)
+        self._staging = nftables.KeptTable(staging_rules.TABLE)
         self._firewall_lock = asyncio.Lock()  # an older plan must not be applied after a newer one
         self._docker_lock = asyncio.Lock()  # or two first jobs would each make our Docker network
         self._forbidden: set[str] = set()  # the kinds of namespace that were, at the last probe
@@ -121,6 +134,10 @@ class NodeNetwork:
                 most = connection_limits.default_limit() if limit is None else limit
                 self._limits.ensure(connection_limits.render(most))
 
+            def apply_staging() -> None:
+                if self.stages and node.settings.staging != "off":
+                    self._staging.ensure(staging_rules.frame())
+
             try:
                 await asyncio.to_thread(apply)
             except (Error, OSError) as error:
@@ -128,9 +145,13 @@ class NodeNetwork:
                 return
             node.problems.set("firewall", None)
             self._routed = subnets
-            try:
-                await asyncio.to_thread(apply_limits)
-            except (Error, OSError) as error:
-                node.warnings.set("limits", f"jobs' connections have no limit, and the node's timeouts: {error}")
-            else:
-                node.warnings.set("limits", None)
+            for topic, step, loss in (
+                ("limits", apply_limits, "jobs' connections have no limit, and the node's timeouts"),
+                ("staging", apply_staging, "whois does not know the jobs' file transfers"),
+            ):
+                try:
+                    await asyncio.to_thread(step)
+                except (Error, OSError) as error:
+                    node.warnings.set(topic, f"{loss}: {error}")
+                else:
+                    node.warnings.set(topic, None)

@@ -28,7 +28,10 @@ class Recorder:
 
     @property
     def waiting(self) -> int:
-        return sum(run.state.ended is not None for run in self._runs)
+        return sum(run.is_complete for run in self._runs)
+
+    def wake(self) -> None:
+        self._woken.set()
 
     def add(self, run: Run) -> asyncio.Event:
         """Have a run written soon. Returns an event that is set once the ledger has its final record."""
@@ -58,8 +61,10 @@ class Recorder:
             await wait_up_to(RETRY_SECONDS, self._woken)
 
     async def _write(self, ledger: Ledger, *, everything: bool) -> None:
-        due = (run for run in self._runs if everything or run.state.ended is not None or run not in self._last_points)
-        if not (records := {run: self._record(run) for run in due}):
+        for run in [run for run in self._runs if run.is_complete and run.is_blank]:
+            self._runs.pop(run).set()
+        due = (run for run in self._runs if everything or run.is_complete or self._is_new(run))
+        if not (records := {run: self._record(run) for run in due if not run.is_blank}):
             return
         await asyncio.to_thread(ledger.write, records.values(), time.time())
         for run, record in records.items():
@@ -69,10 +74,15 @@ class Recorder:
                 self._runs.pop(run).set()
                 self.written += 1
 
+    def _is_new(self, run: Run) -> bool:
+        return run.state.is_admitted and run not in self._last_points
+
     def _record(self, run: Run) -> Record:
         """Return the run's record, with its series only if that is final or has grown enough to be stored again."""
         is_new = run.state.ended is not None or series.has_grown(run.state.series, self._last_points.get(run, 0))
-        return replace(run.record(), series=run.state.series if is_new else [])
+        return replace(
+            run.record(), ended=run.state.ended if run.is_complete else None, series=run.state.series if is_new else []
+        )
 
     def _report(self, error: Error | None) -> bool:
         """Show a failing ledger as a warning, and as a problem once too many records depend on memory."""

@@ -33,6 +33,8 @@ class Part:
 
     name: ClassVar[str]  # its key in the journal
     seconds: ClassVar[float | None] = 150  # the deadline of each call; None if the part bounds all its own waits
+    is_lifelong: ClassVar[bool] = False  # it works for as long as the supervisor lives, and not only beside the job
+    lingers = False  # it is still counting, so the run's final record must wait even if the job has ended
 
     @dataclass
     class Record:
@@ -61,6 +63,9 @@ class Part:
 
     async def stop(self) -> None:
         """End all that could still move a counter. The final reading follows."""
+
+    async def linger(self) -> None:
+        """Count on after the final report, and return when `lingers` is false."""
 
     async def release(self) -> None:
         """Remove all that the part has made. Raise to be called again later."""
@@ -93,17 +98,20 @@ class State:
 
     spec: RunSpec
     phase: Phase = Phase.ADMITTED
+    is_admitted: bool = True  # false for a run that is only announced, and so has only its lifelong parts
     was_let_in: bool = False
     ended: float | None = None
     failure: Failure | None = None
     failed_starts: int = 0  # in a row, by the job's own fault
     gaps: list[str] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)  # for the job's own log, by topic
+    findings: dict[str, bool | str] = field(default_factory=dict)  # the attributes that say the same
     usage: Usage = field(default_factory=Usage)
     sampled: float | None = None
     sampled_usage: Usage = field(default_factory=Usage)
     rates: tuple[int, ...] = ()  # in and out, in bytes a second
     peak_rates: tuple[int, ...] = ()
-    sampled_classes: dict[str, int] = field(default_factory=dict)  # the traffic classes' totals, by attribute
+    sampled_classes: dict[str, int] = field(default_factory=dict)  # the totals of classes and staging, by attribute
     class_rates: dict[str, int] = field(default_factory=dict)
     series: list[list[int]] = field(default_factory=list)
 
@@ -117,10 +125,16 @@ class Run:
         self.sampled_since: float | None = None
         self.has_news = False  # the next sample is to be reported
         self.memory_now = 0
+        self.is_staging_out = False  # its job has ended, and the scheduler is sending its output
         self._parts: dict[type[Part], Part] = {}
-        for kind in runs.kinds:  # one by one, since a part may look at those before it
-            self._parts[kind] = kind(self, records.get(kind.name) or kind.Record())
-        self.parts = list(self._parts.values())
+        self.equip(records)
+
+    def equip(self, records: Mapping[str, object]) -> None:
+        """Make the parts anew for the present spec. A lifelong one stays, unless there is a new record for it."""
+        for kind in self.runs.kinds:  # one by one, since a part may look at those before it
+            if not (kind.is_lifelong and kind in self._parts) or kind.name in records:
+                self._parts[kind] = kind(self, records.get(kind.name) or kind.Record())
+        self.parts = [part for part in self._parts.values() if self.state.is_admitted or part.is_lifelong]
 
     def __str__(self) -> str:
         return f"job {self.spec.names[0]}"
@@ -133,11 +147,20 @@ class Run:
     def is_over(self) -> bool:
         return self.state.phase >= Phase.STOPPING
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is only announced, and has nothing to tell."""
+        return not self.state.is_admitted and not any(part.details() for part in self.parts)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.state.ended is not None and not any(part.lingers for part in self.parts)
+
     def part(self, kind: type[P]) -> P:
         return cast(P, self._parts[kind])
 
     def amend(self, **changes: Any) -> None:
-        """Replace the spec. Only Docker's own options and the `throttle` command change it after admission."""
+        """Replace the spec. Only Docker's own options and changes of rate limits do so after admission."""
         self.state.spec, self.has_news = replace(self.spec, **changes), True
         self.save()
 
@@ -165,10 +188,24 @@ class Run:
             self.state.gaps.append(gap)
             self.has_news = True
 
+    def tell(self, topic: str, text: str, **findings: bool | str) -> None:
+        """Tell the job's owner, once for each topic, how the policy has affected the job."""
+        if topic not in self.state.notes and len(self.state.notes) < _MAX_GAPS:
+            log.info("%s: %s", self, text)
+            self.state.notes[topic] = text
+            self.state.findings = findings | self.state.findings
+            self.save()
+            if not self.is_over:  # or the final report has it
+                self.report_due.set()
+
     def record(self) -> values.Record:
         spec, state = self.spec, self.state
         details: Details = dict(zip(attributes.PEAK_RATES, state.peak_rates, strict=False))
-        details |= {name: value for part in self.parts for name, value in part.details().items()}
+        if state.peak_rates:
+            details[attributes.BANDWIDTH_USAGE] = round(max(state.peak_rates) * 8 / 10**6, 2)
+        if state.failure and state.failure.hold_code:
+            details[attributes.HOLD_CODE] = state.failure.hold_code
+        details |= {name: value for part in self.parts for name, value in part.details().items()} | state.findings
         address = next(filter(None, (part.address() for part in self.parts)), None)
         place = (spec.started, state.ended, spec.mode, address)
         return values.Record(self.id, spec.job, spec.uid, *place, state.usage, "; ".join(state.gaps), details)
@@ -240,6 +277,7 @@ class Run:
         if new.verdict is not Verdict.CARRY_ON:
             log.warning("%s: %s: %s", self, new.verdict, new.reason)
             state.failure = new
+            node.failed_starts.refused[new.verdict] += new.at_start
             if new.blame is not Blame.NOBODY:
                 count, success = state.failed_starts, self.runs.last_success()
                 state.failed_starts = node.failed_starts.note(self.spec.job, count, new.reason, new.blame, success)
@@ -265,15 +303,21 @@ class Runs:
     def __init__(self, node: Node, kinds: Sequence[type[Part]]) -> None:
         self.node, self.kinds = node, kinds
         self.by_id: dict[str, Run] = {}
-        self.by_supervisor: dict[int, Run] = {}  # only while the supervisor lives
+        self.by_supervisor: dict[int, Run] = {}  # only admitted runs, while the supervisor lives
+        self.on_forget: Callable[[Run], None] = lambda run: None
         self._last_success = 0.0
 
     def running(self) -> list[Run]:
-        return [run for run in self.by_id.values() if run.state.ended is None]
+        return [run for run in self.by_id.values() if run.state.is_admitted and run.state.ended is None]
+
+    def listed(self) -> list[Run]:
+        """Return the runs that people are shown: those that are running, and those whose files are on the way."""
+        return [run for run in self.by_id.values() if (run.is_staging_out or not run.state.ended) and not run.is_blank]
 
     def parts(self, kind: type[P]) -> list[P]:
         """Return one part of each run that has not been released, oldest first. Threads may call this."""
-        return [run.part(kind) for run in list(self.by_id.values()) if run.state.phase < Phase.RELEASED]
+        runs = (run for run in list(self.by_id.values()) if run.state.is_admitted or kind.is_lifelong)
+        return [run.part(kind) for run in runs if run.state.phase < Phase.RELEASED]
 
     def find(self, job: str) -> Run:
         """Return the running job that a person means by a name, or raise an Error that says why there is none."""
@@ -297,3 +341,4 @@ class Runs:
             self._last_success = max(self._last_success, run.spec.started)
         self.node.journal.path(run.id).unlink(missing_ok=True)
         del self.by_id[run.id]
+        self.on_forget(run)

@@ -21,7 +21,7 @@ _WHY_MISSING = {
 
 def _each_part(run: Run, method: str) -> None:
     """Call a method of each part. One that fails costs only its own figures, and the gap says so."""
-    for part in run.parts if run.state.was_let_in else ():
+    for part in (part for part in run.parts if run.state.was_let_in or part.is_lifelong):
         try:
             getattr(part, method)()
         except Exception as error:
@@ -31,9 +31,10 @@ def _each_part(run: Run, method: str) -> None:
 
 def read(run: Run) -> None:
     """Bring the run's totals up to date. They never fall, even if the kernel has lost a counter."""
-    if run.state.was_let_in and run.state.ended is None:
+    if run.state.ended is None:
         _each_part(run, "read")
-        run.state.usage |= sum((part.usage() for part in run.parts), Usage())
+        if run.state.was_let_in:
+            run.state.usage |= sum((part.usage() for part in run.parts), Usage())
 
 
 def _sample(run: Run, *, is_last: bool = False) -> None:
@@ -41,13 +42,12 @@ def _sample(run: Run, *, is_last: bool = False) -> None:
     read(run)
     state, now = run.state, time.time()
     new, old = state.usage, state.sampled_usage
+    seconds = _seconds(run, now)
     if new.network_in is not None and new.network_out is not None:
-        seconds = max(now - (state.sampled or now), 1)  # or a single packet could count as a peak rate
         moved = (new.network_in - (old.network_in or 0), new.network_out - (old.network_out or 0))
         state.rates = tuple(round(count / seconds) for count in moved)
         state.peak_rates = tuple(map(max, state.rates, state.peak_rates or state.rates))
-        if run.spec.policy.classes:
-            _sample_classes(run, seconds)
+    _sample_details(run, seconds)
     state.sampled, state.sampled_usage = now, new
     if state.was_let_in:
         # At the end its processes have gone, so the memory that it had before stands for the last interval.
@@ -55,9 +55,24 @@ def _sample(run: Run, *, is_last: bool = False) -> None:
         state.series = series.extended(state.series, now - run.spec.started, new, memory)
 
 
-def _sample_classes(run: Run, seconds: float) -> None:
+def _seconds(run: Run, now: float) -> float:
+    return max(now - (run.state.sampled or now), 1)  # or a single packet could count as a peak rate
+
+
+def after_end(run: Run) -> None:
+    """Work out the rates of what a lingering part has counted."""
+    now, run.state.rates = time.time(), (0, 0)
+    _sample_details(run, _seconds(run, now))
+    run.state.sampled = now
+
+
+def _sample_details(run: Run, seconds: float) -> None:
     state, details = run.state, run.record().details
-    totals = {name: int(count) for name, count in details.items() if name.startswith(attributes.CLASS_PREFIXES)}
+    totals = {
+        name: int(count)
+        for name, count in details.items()
+        if name.startswith(attributes.RATED) and not isinstance(count, str)
+    }
     moved = {name: max(count - state.sampled_classes.get(name, 0), 0) for name, count in totals.items()}
     state.class_rates = {attributes.rate_name(name): round(count / seconds) for name, count in moved.items()}
     state.sampled_classes = totals

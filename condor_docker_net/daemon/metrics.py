@@ -13,8 +13,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 
 from .. import __version__, paths
 from ..core import Core, health
+from ..core.parts import Limiter
 from ..kernel.system import replace_file
 from ..values import Record
+from .tallies import BY_ACCOUNT, Tallies
 
 PREFIX = "condor_docker_net"
 LABELS = ("job_id", "schedd", "owner", "group", "slot", "mode")  # Prometheus keeps `job` for itself
@@ -39,6 +41,14 @@ GAUGES = {
     "memory_peak": ("memory_peak_bytes", "High-water mark of memory, page cache included"),
     "memory_peak_anon": ("memory_peak_anon_bytes", "Sampled peak of anonymous and shared memory"),
 }
+_BYTES_A_MEGABIT = 125_000
+# By attribute: the kind, the name, what it shows, and the factor to that unit.
+LIMITS: dict[str, tuple[type[CounterMetricFamily | GaugeMetricFamily], str, str, int]] = {
+    "NetworkBandwidth": (GaugeMetricFamily, "limit_bytes_per_second", "Its own rate limit", _BYTES_A_MEGABIT),
+    "NetworkQuotaBytes": (GaugeMetricFamily, "quota_bytes", "Its quota", 1),
+    "NetworkThrottledSeconds": (CounterMetricFamily, "throttled_seconds", "Time held back by a rate limit", 1),
+    "NetworkDeniedPackets": (CounterMetricFamily, "denied_packets", "Packets refused by egress rules", 1),
+}
 
 
 def _of_jobs(running: list[Record]) -> Iterator[Metric]:
@@ -55,6 +65,36 @@ def _of_jobs(running: list[Record]) -> Iterator[Metric]:
     for labels, record in records.items():
         starts.add_metric(labels, record.started)
     yield starts
+    for attribute, (kind, name, text, factor) in LIMITS.items():
+        family = kind(f"{PREFIX}_job_{name}", f"{text}, in the job's current run.", labels=LABELS)
+        for labels, record in records.items():
+            if isinstance(figure := record.details.get(attribute), int | float):
+                family.add_metric(labels, figure * factor)
+        yield family
+
+
+def _of_limits(core: Core, tallies: Tallies) -> Iterator[Metric]:
+    for counter, (name, text, by_class) in BY_ACCOUNT.items():
+        labels = ["owner", "group", *["class"] * by_class]
+        family = CounterMetricFamily(f"{PREFIX}_account_{name}", f"{text}, ended ones too.", labels=labels)
+        for (kind, *values), total in tallies.sums.items():
+            if kind == counter:
+                family.add_metric(values[: len(labels)], total)
+        yield family
+    limits = GaugeMetricFamily(
+        f"{PREFIX}_node_limit_bytes_per_second", "What all jobs share, each way.", labels=["class"]
+    )
+    for name, megabits in core.node.shared(Limiter).node_limits().items():
+        limits.add_metric([name or "any"], megabits * _BYTES_A_MEGABIT)
+    yield limits
+    throttled = sum(bool(run.spec.policy.throttles) for run in core.running())
+    yield GaugeMetricFamily(f"{PREFIX}_throttled_jobs", "Runs under a throttle of their access point's.", throttled)
+    refused = CounterMetricFamily(
+        f"{PREFIX}_refused_starts", "Starts that failed, by their outcome.", labels=["outcome"]
+    )
+    for outcome in ("hold", "requeue", "uncounted"):
+        refused.add_metric([outcome], core.node.failed_starts.refused[outcome])
+    yield refused
 
 
 def _labels(record: Record) -> tuple[str, ...]:
@@ -91,11 +131,15 @@ def _write(path: Path, old: Path, running: list[Record], node: list[Metric]) -> 
 
 async def keep_current(core: Core) -> None:
     node, path = core.node, core.node.settings.metrics_dir / paths.METRICS_FILE
+    tallies = Tallies()
+    core.on_forget = tallies.add
     while True:
         old, path = path, node.settings.metrics_dir / paths.METRICS_FILE
         problems, running = len(await health.problems(core)), [run.record() for run in core.running()]
+        tallies.keep(core.by_id.values())
+        common = [*_of_node(core, running, problems), *_of_limits(core, tallies)]
         try:
-            await asyncio.to_thread(_write, path, old, running, list(_of_node(core, running, problems)))
+            await asyncio.to_thread(_write, path, old, running * node.settings.metrics_by_job, common)
             node.warnings.set("metrics", None)
         except OSError as error:
             node.warnings.set("metrics", f"cannot write {path}: {error.strerror}; see DOCKER_NET_METRICS_DIR")

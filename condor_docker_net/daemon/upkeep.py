@@ -10,10 +10,11 @@ from .. import attributes, paths
 from ..accounting import exports
 from ..accounting.ledger import Ledger
 from ..core import Core, NodeNetwork, Work, health, wait_up_to
-from ..core.parts import DeviceHealth, DutyBook, Link, Steering, Tracer, TrafficPolicy, devices, hooks
+from ..core.parts import DeviceHealth, DutyBook, Limiter, Link, Steering, Tracer, TrafficPolicy, devices, hooks, limiter
 from ..errors import Error
 from ..logs import log
 from ..network import firewall, netlink, nftables, uplink
+from ..settings.policy import has_node_limit
 from . import docker_clients, metrics
 
 _TICK = 2  # seconds
@@ -42,6 +43,7 @@ def start(core: Core) -> None:
     keep("cleaning up after a reboot", partial(_settle_duties, core, orphans), _SLOW_SECONDS / 3)
     keep("writing the ledger", core.recorder.keep_writing)
     keep("exporting the ledger", partial(_export, core), 0)
+    keep("limiting rates", partial(_limit, core))
     keep("logging connections", node.shared(Tracer).trace, _TICK)
     keep("steering jobs' ports", node.shared(Steering).keep_current, 0)
     keep("following Docker's events", partial(docker_clients.watch_uncounted_use, core), _TICK)
@@ -70,6 +72,17 @@ async def _mend_rules(core: Core) -> None:
     for policy in core.parts(TrafficPolicy):
         if policy.record.table and policy.record.table not in present and not policy.run.mailbox.is_busy:
             policy.run.post("restoring a job's policy", policy.run.part(Link).restore_policy)
+
+
+async def _limit(core: Core) -> None:
+    """Keep the shares current, and put running jobs under a limit for the node that is new in the knobs."""
+    settings = None
+    while True:
+        if settings is not core.node.settings and has_node_limit(settings := core.node.settings):
+            for run in (run for run in core.running() if run.spec.has_link):
+                run.post("limiting a job", run.part(TrafficPolicy).change)
+        await core.node.shared(Limiter).tick()
+        await asyncio.sleep(limiter.TICK_SECONDS)
 
 
 async def _retry_configuration(core: Core) -> None:

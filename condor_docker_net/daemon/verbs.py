@@ -8,7 +8,7 @@ from collections.abc import Callable
 from .. import __version__, attributes
 from ..core import Core, Handle, Peer, Reply, Verbs, health, refusal, reply, sampler
 from ..core.parts import Link, TrafficPolicy
-from ..errors import BadRequest, CannotServe, Error
+from ..errors import BadPolicy, BadRequest, CannotServe, Error
 from ..kernel import processes
 from ..logs import log
 from ..settings import parsers
@@ -35,8 +35,11 @@ class Table:
             return await handler(core, peer, *arguments)
         except (Error, OSError) as error:
             log.debug("%r of process %d fails: %s", name, peer.pid, error)
-            words: dict[type, bytes] = {BadRequest: protocol.HOLD, CannotServe: protocol.EVICTED}
-            return reply(str(error), word=words.get(type(error), protocol.REFUSED))
+            if isinstance(error, BadRequest):
+                return reply(str(error), word=protocol.HOLD)._replace(hold_code=error.code)
+            return reply(
+                str(error), word=protocol.EVICTED if type(error) in (CannotServe, BadPolicy) else protocol.REFUSED
+            )
         except Exception as error:
             core.node.tasks.report(f"the request {name}", error)
             return refusal(f"the daemon failed: {error!r}")
@@ -48,7 +51,7 @@ async def _health(core: Core, peer: Peer) -> Reply:
 
 async def _status(core: Core, peer: Peer) -> Reply:
     jobs = []
-    for run in core.running():
+    for run in core.listed():
         if peer.uid == 0:  # users get the last sample, and so cannot keep us busy
             sampler.read(run)
             await asyncio.sleep(0)
@@ -84,9 +87,13 @@ async def _throttle(core: Core, peer: Peer, job: bytes, rate: bytes) -> Reply:
         raise Error(f"{text[:50]!r}: {error}") from None
     if not (run := core.find(job.decode(errors="replace"))).spec.has_link:
         raise Error(f"{run} is in {run.spec.mode} mode, and has no interface to throttle")
-    await run.mailbox.call(lambda: run.part(TrafficPolicy).throttle(run.part(Link).ready, megabits))
+    await run.mailbox.call(lambda: run.part(TrafficPolicy).throttle(megabits))
     log.info("%s is throttled to %g Mb/s", run, megabits)
-    return reply(f"{run} is held to {megabits:g} Mb/s" if megabits else f"{run} has no limit")
+    policy = run.spec.policy
+    own = (
+        f"is held to {policy.ceiling:g} Mb/s" if policy.ceiling else "has no limit" + " of its own" * policy.needs_seat
+    )
+    return reply(f"{run} {own}")
 
 
 VERBS: Verbs = {"health": (_health, 0), "status": (_status, 0), "reload": (_reload, 0), "restart": (_restart, 0)}

@@ -83,7 +83,7 @@ def stale_files(planned: list[files.File]) -> Findings:
 
 def _knobs(this: Host) -> Findings:
     yield from ((PROBLEM, text) for text in knobs.read(this.config.site)[1])
-    yield from ((WARNING, text) for text in knobs.unknown(this.config.site))
+    yield from ((WARNING, text) for text in knobs.doubts(this.config.site))
 
 
 def _site(this: Host) -> Findings:
@@ -139,9 +139,14 @@ def _firewall(this: Host) -> Findings:
 def _policy(this: Host) -> Findings:
     if not shutil.which("tc", path=PATH):
         yield PROBLEM, "tc is not installed, so no job can be held to its bandwidth; install iproute2 or iproute-tc"
-    if this.settings.node_bandwidth is None and not uplink.survey().speed:
-        assumed = f"{host.ASSUMED_MEGABITS} Mb/s"
-        yield WARNING, f"the uplink does not tell its speed, so {assumed} is offered; set DOCKER_NET_NODE_BANDWIDTH"
+    settings, found = this.settings, uplink.survey()
+    guessed = ["NODE_BANDWIDTH"] * (settings.node_bandwidth is None and settings.node_limit == 0)
+    guessed += ["NODE_LIMIT"] * (None in (settings.node_limit, *settings.class_node_limits.values()))
+    for knob in guessed * (not found.speed):
+        assumed = f"{uplink.ASSUMED_MEGABITS} Mb/s"
+        yield WARNING, f"the uplink does not tell its speed, so {assumed} is assumed; set DOCKER_NET_{knob}"
+    if 0 < (limit := found.limit(settings.node_limit)) < (settings.node_bandwidth or 0):
+        yield WARNING, f"DOCKER_NET_NODE_BANDWIDTH lets jobs request more than the {limit:g} Mb/s that they share"
     if this.settings.bridge.constant:
         bridges.inspect(this.settings.bridge.constant, this.settings.vlan.constant)
 

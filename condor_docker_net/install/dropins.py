@@ -4,15 +4,17 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from .. import attributes
+from ..access_point import throttle_desk
 from ..accounting import log_copy
 from ..cgroups.layout import LEAF
+from ..errors import Hold
 from ..paths import EPOCHS, LIBEXEC, LOG, OFFLINE, WHOIS
 from ..schedulers.htcondor import pool_whois, postcmd, request
 from ..schedulers.htcondor.conflicts import CRON_JOB
 from ..schedulers.htcondor.hooks import site_hook
 from ..settings import ads, knobs, parsers
 from ..settings.config import Config
-from ..wire.protocol import GATE, HOOK_KEYWORD, OPT_IN, SITE_HOOKS, SITE_VIEW
+from ..wire.protocol import BEFORE_TRANSFER, GATE, HOOK_KEYWORD, OPT_IN, SITE_HOOKS, SITE_VIEW
 
 EP_NAME = "99-condor_docker_net-ep.conf"
 AP_NAME = "99-condor_docker_net-ap.conf"
@@ -57,13 +59,14 @@ MASTER_{name}_BACKOFF_CEILING = 2
 
 def execute_point(config: Config, master_runs: str | None, resources: Mapping[str, str]) -> str:
     """`master_runs` is our program, if condor_master is to keep the daemon running."""
-    varying = request.MAX_SERVICES + request.MAX_STALE + ads.MAX_PRINTED + 2 * parsers.MAX_CLASSES
+    varying = request.MAX_SERVICES + request.MAX_STALE + ads.MAX_PRINTED + 4 * parsers.MAX_CLASSES
     slots = 2 * (len(attributes.ALL_NAMES) + varying)
     sections = [
         f"""\
 # STARTER.X wins over X in any file, and our hooks go on to run whatever X names.
 STARTER.STARTER_JOB_HOOK_KEYWORD = {HOOK_KEYWORD}
 {HOOK_KEYWORD}_HOOK_PREPARE_JOB = {LIBEXEC}/prepare
+{HOOK_KEYWORD}_HOOK_{BEFORE_TRANSFER} = {LIBEXEC}/{site_hook.role_of(BEFORE_TRANSFER)}
 STARTER.USER_JOB_WRAPPER = {LIBEXEC}/wrapper
 if defined DOCKER
   STARTER.DOCKER = {LIBEXEC}/docker
@@ -131,6 +134,11 @@ def _site_hooks(config: Config) -> list[str]:
     return ["# Our keyword replaces the site's, so these pass its other hooks on.\n" + "".join(lines)] * bool(lines)
 
 
+def _is_word(name: str) -> str:
+    """Return the condition that an attribute is a bare word, such as `fast`, which names no other."""
+    return f'(isUndefined({name}) && regexp("^(?!undefined)[a-z]+$", unparse({name}), "i"))'
+
+
 def access_point(program: str = "/usr/local/bin/condor_docker_net") -> str:
     reason = attributes.HOLD_REASON
     sections = [
@@ -145,14 +153,36 @@ JOB_TRANSFORM_DockerNet = SET {attributes.ACCESS_POINT_MARK} 1
 SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNet
 SYSTEM_PERIODIC_HOLD_DockerNet = isString({reason}) && DockerNetRunStart =?= JobCurrentStartDate && JobStatus == 2
 SYSTEM_PERIODIC_HOLD_DockerNet_REASON = {reason}
+SYSTEM_PERIODIC_HOLD_DockerNet_SUBCODE = {attributes.HOLD_CODE} ?: 0
 """,
-        """\
+        f"""\
+# Lets a node write to the job's log when the policy affects the job.
+JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNetLog
+JOB_TRANSFORM_DockerNetLog @=end
+  REQUIREMENTS JobUniverse == 5 && WantRemoteUpdates =?= undefined && WantDelayedUpdates =!= false
+  SET WantRemoteUpdates true
+@end
+
+# `throttle --pool` proves the administrator's right by fetching this file with condor_fetchlog.
+SCHEDD.{throttle_desk.SUBSYSTEM}_LOG = $(LOCK)/{throttle_desk.KEY_FILE}
+""",
+        f"""\
 # A job with such a request would match nowhere, and wait forever.
 SYSTEM_PERIODIC_HOLD_NAMES = $(SYSTEM_PERIODIC_HOLD_NAMES) DockerNetRate DockerNetVLAN
-SYSTEM_PERIODIC_HOLD_DockerNetVLAN = JobStatus == 1 && isString(RequestedVLAN)
+SYSTEM_PERIODIC_HOLD_DockerNetVLAN = JobStatus == 1 && (isString(RequestedVLAN) || {_is_word("RequestedVLAN")})
+SYSTEM_PERIODIC_HOLD_DockerNetVLAN_SUBCODE = {Hold.MALFORMED_VLAN:d}
 SYSTEM_PERIODIC_HOLD_DockerNetVLAN_REASON = "RequestedVLAN is not a number; mend it with condor_qedit"
-SYSTEM_PERIODIC_HOLD_DockerNetRate = JobStatus == 1 && (isError(RequestBandwidth < 0) || RequestBandwidth < 0)
+SYSTEM_PERIODIC_HOLD_DockerNetRate = JobStatus == 1 && \\
+  (isError(RequestBandwidth < 0) || RequestBandwidth < 0 || {_is_word("RequestBandwidth")})
+SYSTEM_PERIODIC_HOLD_DockerNetRate_SUBCODE = {Hold.MALFORMED_BANDWIDTH:d}
 SYSTEM_PERIODIC_HOLD_DockerNetRate_REASON = "RequestBandwidth is not a number of Mb/s; mend it with condor_qedit"
+
+# So would one that misspells request_bandwidth, since condor_submit takes any word for a resource.
+SUBMIT_REQUIREMENT_NAMES = $(SUBMIT_REQUIREMENT_NAMES) DockerNetSpelling
+SUBMIT_REQUIREMENT_DockerNetSpelling = \\
+  !regexp("TARGET[.](?!bandwidth )ba[ndwith_]{{4,9}} >=", unparse(Requirements), "i")
+SUBMIT_REQUIREMENT_DockerNetSpelling_REASON = "No node has that resource; did you mean request_bandwidth?"
+SUBMIT_REQUIREMENT_DockerNetSpelling_IS_WARNING = true
 
 # One with a fraction would match, be refused by the startd, and keep its owner's other jobs from that node.
 JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNetRate

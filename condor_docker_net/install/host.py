@@ -19,7 +19,6 @@ from .files import FIREWALLD_ZONE, PACKAGED_UNIT_DIRECTORY, SERVICE, Host
 
 _USUAL_DIRECTORY = Path("/etc/condor/config.d")
 _NOBODY = 65534
-ASSUMED_MEGABITS = 1000  # of an uplink that does not tell its speed
 
 
 def inspect(*, need_htcondor: bool, need_resources: bool = True) -> Host:
@@ -51,7 +50,8 @@ def _resources(configuration: Config) -> dict[str, str]:
     settings = knobs.read(configuration.site)[0]
     megabits = settings.node_bandwidth
     if megabits is None:
-        megabits = uplink.survey().speed or ASSUMED_MEGABITS
+        wire = uplink.survey()
+        megabits = wire.limit(settings.node_limit) or wire.speed or uplink.ASSUMED_MEGABITS
     resources = {"Bandwidth": str(int(megabits))}
     for name, words in settings.devices.items():
         try:

@@ -12,7 +12,7 @@ from .. import paths
 from ..cgroups import layout, parent
 from ..cgroups.layout import OWN_BASE, starter_of
 from ..kernel.system import PATH, run_program
-from ..network import conntrack, firewall, forwarding, iptables, links, namespaces, sysctls
+from ..network import conntrack, firewall, forwarding, iptables, links, namespaces, shared_queues, sysctls
 from .files import Host
 
 _PREFIXES = (links.PREFIX, links.IFB_PREFIX)
@@ -20,7 +20,7 @@ _PREFIXES = (links.PREFIX, links.IFB_PREFIX)
 
 def remove_links(this: Host) -> Iterator[str]:
     for _, name in socket.if_nameindex():
-        if links.run_id_of(name):
+        if links.run_id_of(name) or name in shared_queues.DEVICES:
             links.delete(name)
             yield f"deleted the interface {name}"
     namespaces.remove_pinboard(paths.NAMESPACES)
@@ -54,5 +54,6 @@ def remove_cgroups(this: Host) -> Iterator[str]:
         for folder, _, _ in os.walk(mount, topdown=False):
             parts = Path(folder).relative_to(mount).parts
             is_ours = OWN_BASE in parts or any(above == base and starter_of(name) for above, name in pairwise(parts))
+            is_ours |= Path(folder).match(layout.STAGING.format("*"))
             if is_ours and (failure := parent.remove_one(folder)):
                 yield f"left the cgroup {failure}"

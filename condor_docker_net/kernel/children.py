@@ -22,7 +22,7 @@ class Exit:
     output: str
     message: str  # why it failed
 
-    def output_of(self, name: str, failure: type[Error] = Error) -> str:
+    def output_of(self, name: str, failure: Callable[[str], Error] = Error) -> str:
         """Return the output, or raise if the program, which the message calls `name`, has failed."""
         if self.status != 0:
             raise failure(f"{name} {self.message}")

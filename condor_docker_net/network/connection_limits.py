@@ -3,9 +3,7 @@
 These rules have a table of their own, since replacing a table takes its timeouts and counts from open connections.
 """
 
-import errno
 import socket
-import struct
 from collections.abc import Callable, Collection
 from ipaddress import IPv4Network, IPv6Network, ip_address
 
@@ -15,9 +13,7 @@ from .links import PREFIX
 from .nftables import chain
 
 TABLE = "condor_docker_net_limits"
-NFT_MSG_GETSETELEM = 13
-NFTA_SET_ELEM_LIST_TABLE, NFTA_SET_ELEM_LIST_SET, NFTA_SET_ELEM_LIST_ELEMENTS = 1, 2, 3
-NFTA_SET_ELEM_KEY, NFTA_SET_ELEM_EXPR, NFTA_DATA_VALUE, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS = 1, 7, 1, 2, 2
+NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS = 7, 2, 2
 _JOBS = f'"{PREFIX}*"'
 _SHARE = 4  # by default one job may fill a quarter of the node's table
 # In seconds. A client that has closed its half may wait as long for its answer as any other.
@@ -58,19 +54,8 @@ def render(limit: int) -> str:
 
 def refused(link: str) -> int:
     """Return how many connections of the job behind a link were refused, as `nft list set` shows it."""
-    question = struct.pack("B3x", nftables.NFPROTO_INET) + netlink.attribute(NFTA_SET_ELEM_LIST_TABLE, TABLE)
-    question += netlink.attribute(NFTA_SET_ELEM_LIST_SET, "refused")
-    try:
-        answers = list(netlink.dump(netlink.NETLINK_NETFILTER, nftables.SUBSYSTEM | NFT_MSG_GETSETELEM, question))
-    except OSError as error:
-        if error.errno != errno.ENOENT:
-            raise
-        return 0
-    for _, body in answers:
-        for element in netlink.items(netlink.attributes(body[4:]).get(NFTA_SET_ELEM_LIST_ELEMENTS, b"")):
-            if netlink.nested(element, NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE).rstrip(b"\0") == link.encode():
-                return int.from_bytes(netlink.nested(element, NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS))
-    return 0
+    element = nftables.elements(nftables.NFPROTO_INET, TABLE, "refused").get(link.encode().ljust(16, b"\0"), b"")
+    return int.from_bytes(netlink.nested(element, NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS))
 
 
 def forget_orphans(subnets: Collection[IPv4Network | IPv6Network], taken: Callable[[], set[str]]) -> None:

@@ -12,7 +12,7 @@ from .netlink import NETLINK_NETFILTER, NLA_F_NESTED, attribute, attributes
 
 NF_NETLINK_CONNTRACK_NEW, NF_NETLINK_CONNTRACK_DESTROY = 0x1, 0x4
 CT_NEW, CT_GET, CT_DELETE = 0x100, 0x101, 0x102  # NFNL_SUBSYS_CTNETLINK << 8 | IPCTNL_MSG_*
-CTA_TUPLE_ORIG, CTA_TUPLE_REPLY = 1, 2
+CTA_TUPLE_ORIG, CTA_TUPLE_REPLY, CTA_MARK = 1, 2, 8
 CTA_COUNTERS_ORIG, CTA_COUNTERS_REPLY, CTA_COUNTERS_BYTES = 9, 10, 2
 CTA_TUPLE_IP, CTA_TUPLE_PROTO = 1, 2
 CTA_IP_V4_SRC, CTA_IP_V4_DST, CTA_IP_V6_SRC, CTA_IP_V6_DST = 1, 2, 3, 4
@@ -37,6 +37,7 @@ class Flow(NamedTuple):
     callee: End
     caller_as: End
     sent: tuple[int | None, int | None] = None, None  # bytes from the caller and from the callee, with IP headers
+    mark: bytes = b""
 
 
 def events_are_off() -> bool:
@@ -84,7 +85,7 @@ def flows(messages: Iterator[tuple[int, bytes]]) -> Iterator[Flow]:
             forth, back = _tuple(parts.get(CTA_TUPLE_ORIG, b"")), _tuple(parts.get(CTA_TUPLE_REPLY, b""))
             if forth and back:
                 sent = _bytes(parts.get(CTA_COUNTERS_ORIG)), _bytes(parts.get(CTA_COUNTERS_REPLY))
-                yield Flow(kind == CT_DELETE, *forth, *back[1:], sent)
+                yield Flow(kind == CT_DELETE, *forth, *back[1:], sent, parts.get(CTA_MARK, b""))
 
 
 def _bytes(counters: bytes | None) -> int | None:

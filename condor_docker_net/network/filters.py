@@ -1,4 +1,4 @@
-"""Builds a job's own nftables table: egress rules, quota, traffic classes, and a bridged job's anti-spoofing.
+"""Builds a job's own nftables table: egress rules, quotas, traffic classes, the way to its queues, and anti-spoofing.
 
 Its chains hang on the job's interface, so no other job's packets meet them, and they work alike under NAT and
 on either kind of bridge. A job that needs none of this has no table.
@@ -6,41 +6,52 @@ on either kind of bridge. A job that needs none of this has no table.
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from ipaddress import collapse_addresses, ip_address, ip_network
-from itertools import pairwise
+from ipaddress import ip_address, ip_network
 
 from ..values import Policy, Rule
-from . import nftables
+from . import matches, nftables, shared_queues
 from .firewall import REFUSED_MARK
 from .links import Link
-from .nftables import FAMILIES, chain
+from .nftables import chain
 
 _DHCP = "meta length < 1500 limit rate 10/second"  # limits what passes as DHCP, so it cannot bypass the policy
+
+_NOT_THE_JOBS = (
+    "meta protocol arp return",
+    "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } ip6 daddr { fe80::/64, ff02::/16 } return",
+    "ip6 daddr ff02::16 drop",  # multicast reports are the kernel's doing
+)
 
 # The counters' names. "Aside" bytes crossed the link but are not the job's traffic; "over" ones exceeded the quota.
 DENIED = "denied"
 ASIDE_IN, ASIDE_OUT = "aside_in", "aside_out"
 OVER_IN, OVER_OUT = "over_in", "over_out"
 ALL_IN, ALL_OUT = "in", "out"  # and for each class, these with _NAME
+SPENT = "spent"  # of a quota
 
 
 def is_needed(policy: Policy) -> bool:
-    return bool(policy.restrictions or policy.classes or policy.bridge)
+    return bool(policy.restrictions or policy.seat or policy.classes or policy.bridge)
+
+
+def _counts_at_ifb(policy: Policy) -> bool:
+    """Return whether sent packets are counted at the job's own IFB device, where a quota sees their Ethernet header."""
+    return bool(policy.quota or policy.class_quotas) and not policy.seat
 
 
 def needs_ifb(policy: Policy) -> bool:
-    """Return whether sent packets need an IFB device: to be shaped, or for a quota to see their Ethernet header."""
-    return bool(policy.bandwidth or policy.quota)
+    """Return whether sent packets need an IFB device of the job's own. They can pass through only one."""
+    return _counts_at_ifb(policy) or bool(policy.ceiling and not policy.seat)
 
 
 def lacks_header(counter: str, policy: Policy) -> bool:
     """Return whether a counter sees packets without their Ethernet header."""
-    return counter in (DENIED, ASIDE_OUT) or (counter.partition("_")[0] == ALL_OUT and not policy.quota)
+    return counter in (DENIED, ASIDE_OUT) or (counter.startswith((ALL_OUT, OVER_OUT)) and not _counts_at_ifb(policy))
 
 
-def apply(link: Link, policy: Policy, used: int) -> None:
-    """Create or update the table atomically. Counters and quota carry on, so `used` matters only for a new table."""
-    nftables.run(render(link, policy, used))
+def apply(link: Link, policy: Policy, used: Mapping[str, int], *, afresh: bool) -> None:
+    """Create or update the table atomically. Counters and quotas carry on, so `used` matters only for a new table."""
+    nftables.run(nftables.deleted("netdev", link.name) * afresh + render(link, policy, used))
 
 
 def delete(name: str) -> None:
@@ -57,34 +68,85 @@ def _as_for_node(link: Link, policy: Policy) -> Policy:
     """Return the policy with the job's own address wherever it has the node's, which is what that leads to."""
     for own, node in link.meant_for_node.items():
         covering = [replace(rule, networks=(own,)) for rule in policy.egress if _around(node, rule.networks)]
-        lengths = {name: max(found) for name, nets in policy.classes.items() if (found := _around(node, nets))}
-        classes = dict(policy.classes)
-        if lengths:
-            classes[max(lengths, key=lengths.__getitem__)] += (own,)
+        classes, places = dict(policy.classes), dict(policy.places)
+        for each in (classes, places):
+            if lengths := {name: max(found) for name, nets in each.items() if (found := _around(node, nets))}:
+                each[max(lengths, key=lengths.__getitem__)] += (own,)
         rules = (*covering, Rule(True, (own,)), *policy.egress) if policy.egress else ()
-        policy = replace(policy, egress=rules, classes=classes)
+        policy = replace(policy, egress=rules, classes=classes, places=places)
     return policy
 
 
-def render(link: Link, policy: Policy, used: int) -> str:
-    policy = _as_for_node(link, policy)
-    counters = [DENIED, ASIDE_IN, ASIDE_OUT, OVER_IN, OVER_OUT, ALL_IN, ALL_OUT]
-    counters += [f"{direction}_{name}" for name in policy.classes for direction in (ALL_IN, ALL_OUT)]
-    sent = list(_counting(policy, ALL_OUT, "daddr", OVER_OUT))
-    from_job = [*_guards_from_job(link, policy), "jump egress_rules", *([] if policy.quota else sent)]
-    if needs_ifb(policy):
+def render(link: Link, policy: Policy, used: Mapping[str, int]) -> str:
+    policy = _as_for_node(link, replace(policy, egress=matches.egress_rules(policy)))
+    at_ifb, sent = _counts_at_ifb(policy), (_counting(policy, ALL_OUT, "daddr"))
+    from_job = [*_guards_from_job(link, policy), "jump egress_rules", *([] if at_ifb else sent)]
+    to_job = [*_guards_to_job(link, policy), *_counting(policy, ALL_IN, "saddr")]
+    if policy.seat:
+        to_job += _queueing(policy, "saddr", shared_queues.DEVICES[0])
+        from_job += _queueing(policy, "daddr", shared_queues.DEVICES[1])
+    elif needs_ifb(policy):
         from_job.append(f'fwd to "{link.ifb}"')
-    to_job = [*_guards_to_job(link, policy), *_counting(policy, ALL_IN, "saddr", OVER_IN)]
+    refusal = "drop" if link.bridge else f"meta mark set {REFUSED_MARK} accept"
     parts = [
-        *(f"counter n_{name} {{ }}" for name in counters),
-        *([f"quota allowance {{ over {policy.quota} bytes used {used} bytes }}"] if policy.quota else []),
-        chain("refuse", [_count(DENIED), "drop" if link.bridge else f"meta mark set {REFUSED_MARK} accept"]),
-        chain("egress_rules", _egress(policy.egress)),
+        *(f"{name} {text}" for name, text in objects(policy, used).items()),
+        chain("refuse", [_count(DENIED), *matches.noting_denied("") * bool(policy.egress), refusal]),
+        chain("egress_rules", [*_NOT_THE_JOBS, *matches.verdicts(policy.egress, "refuse")] if policy.egress else ()),
         chain("from_job", from_job, f'ingress device "{link.name}"'),
         chain("to_job", to_job, f'egress device "{link.name}"'),
-        *([chain("sent", sent, f'egress device "{link.ifb}"')] if policy.quota else []),
+        *([chain("sent", sent, f'egress device "{link.ifb}"')] if at_ifb else []),
     ]
     return nftables.rewritten("netdev", link.name, parts)
+
+
+def quotas(policy: Policy) -> dict[str, int]:
+    """Return the job's quotas by the suffix of their counters: _NAME for a class, and last nothing for all traffic."""
+    return {f"_{name}": size for name, size in policy.class_quotas.items()} | (
+        {"": policy.quota} if policy.quota else {}
+    )
+
+
+def objects(policy: Policy, used: Mapping[str, int], prefix: str = "") -> dict[str, str]:
+    """Return the declarations of a policy's counters, quotas and sets, by their kind and name."""
+    counters = [DENIED, ASIDE_IN, ASIDE_OUT, OVER_IN, OVER_OUT, ALL_IN, ALL_OUT]
+    counters += [f"{direction}_{name}" for name in policy.classes for direction in (ALL_IN, ALL_OUT)]
+    counters += [kind + suffix for suffix in quotas(policy) for kind in (OVER_IN, OVER_OUT, SPENT)]
+    found = {f"counter n_{prefix}{name}": "{ }" for name in counters}
+    for suffix, size in quotas(policy).items():
+        found[f"quota {prefix}allowance{suffix}"] = f"{{ over {size} bytes used {used.get(suffix, 0)} bytes }}"
+    return found | {f"set {name}": text for name, text in matches.denied_sets(prefix).items() if policy.egress}
+
+
+def limiting(policy: Policy, direction: str, remote: str, verdict: str, prefix: str = "") -> Iterator[str]:
+    """Yield the rules of the quotas. `verdict` is for a packet beyond one."""
+    for name, condition in matches.of_classes(policy.places, policy.class_quotas, remote):
+        beyond = _count(f"{prefix}over_{direction}_{name}")
+        yield f'{condition} quota name "{prefix}allowance_{name}" {beyond} {verdict}'
+        yield f"{condition} {_count(f'{prefix}{SPENT}_{name}')}"
+    if policy.quota:
+        yield f'quota name "{prefix}allowance" {_count(f"{prefix}over_{direction}")} {verdict}'
+        yield _count(prefix + SPENT)
+
+
+def classifying(policy: Policy, direction: str, remote: str, prefix: str = "") -> Iterator[str]:
+    if policy.classes:
+        yield _count(prefix + direction)
+    for name, condition in matches.of_classes(policy.classes, policy.classes, remote):
+        yield f"{condition} {_count(f'{prefix}{direction}_{name}')}"
+
+
+def _counting(policy: Policy, direction: str, remote: str) -> list[str]:
+    return [*limiting(policy, direction, remote, "drop"), *classifying(policy, direction, remote)]
+
+
+def _queueing(policy: Policy, remote: str, device: str) -> Iterator[str]:
+    def into(lane: int) -> str:
+        return f"meta priority set {shared_queues.class_id(shared_queues.number(policy.seat, lane))}"
+
+    yield into(0)
+    for name, condition in matches.of_classes(policy.places, policy.lanes, remote):
+        yield f"{condition} {into(1 + policy.lanes.index(name))}"
+    yield f'fwd to "{device}"'
 
 
 def _count(name: str) -> str:
@@ -121,60 +183,3 @@ def _guards_to_job(link: Link, policy: Policy) -> Iterator[str]:
         return
     yield f"arp daddr ip != {link.address} drop"
     yield f"ether type != arp ether daddr != {link.mac} drop"
-
-
-def _egress(rules: tuple[Rule, ...]) -> Iterator[str]:
-    """Yield the egress rules for nft. They cover what the job initiates; answers on inbound TCP always pass."""
-    if not rules:
-        return
-    yield "meta protocol arp return"
-    yield "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } ip6 daddr { fe80::/64, ff02::/16 } return"
-    yield "ip6 daddr ff02::16 drop"  # multicast reports are the kernel's doing, not the job's
-    yield "tcp flags & (syn | ack) != syn return"
-    for rule in rules:
-        conditions = [f"meta l4proto {_set(rule.protocols)}"] if rule.protocols else []
-        conditions += [f"th dport {_set(f'{low}-{high}' for low, high in _merged(rule.ports))}"] if rule.ports else []
-        networks = [ip_network(text) for text in rule.networks]
-        for version, family in FAMILIES.items():
-            if places := list(collapse_addresses(net for net in networks if net.version == version)):  # type: ignore[type-var]
-                verdict = "return" if rule.allow else "goto refuse"
-                yield " ".join([f"{family} daddr {_set(map(str, places))}", *conditions, verdict])
-
-
-def _merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
-    for low, high in sorted(ranges):
-        if merged and low <= merged[-1][1]:
-            low, high = merged[-1][0], max(high, merged.pop()[1])
-        merged.append((low, high))
-    return merged
-
-
-def _counting(policy: Policy, direction: str, remote: str, over: str) -> Iterator[str]:
-    if policy.quota:
-        yield f'quota name "allowance" {_count(over)} drop'
-    if policy.classes:
-        yield _count(direction)
-    for version, family in FAMILIES.items():
-        for name, ranges in class_ranges(policy.classes, version).items():
-            yield f"{family} {remote} {_set(f'{low}-{high}' for low, high in ranges)} {_count(f'{direction}_{name}')}"
-
-
-def class_ranges(classes: Mapping[str, Iterable[str]], version: int) -> dict[str, list[tuple[str, str]]]:
-    """Return each class's disjoint address ranges. The narrowest network wins an address; of equals, the first."""
-    named = [(ip_network(text), name) for name, networks in classes.items() for text in networks]
-    spans = [(int(net[0]), int(net[-1]) + 1, name, type(net[0])) for net, name in named if net.version == version]
-    spans.sort(key=lambda span: span[1] - span[0])
-    ranges: dict[str, list[tuple[str, str]]] = {}
-    for low, end in pairwise(sorted({edge for span in spans for edge in span[:2]})):
-        for first, beyond, name, address in spans:
-            if first <= low < beyond:
-                ranges.setdefault(name, []).append((str(address(low)), str(address(end - 1))))
-                break
-    return ranges
-
-
-def _set(elements: Iterable[str]) -> str:
-    """Format an nft set, writing a range of one element as that element, which nft requires."""
-    ends = (element.partition("-") for element in elements)
-    return "{ " + ", ".join(low if low == high else low + dash + high for low, dash, high in ends) + " }"

@@ -138,11 +138,11 @@ def create(link: Link, alias: str, namespace: Path | None, name_there: str | Non
             change(routing.prefer_source(index, link.address, node), tolerated=errno.EINVAL)
 
 
-def ensure_ifb(link: Link) -> None:
-    with explained(f"cannot make the interface {link.ifb}"):
-        change(routing.add_ifb(link.ifb, link.mtu), tolerated=errno.EEXIST)
-        silence_ipv6(link.ifb, enabled=False)
-        change(routing.set_state(link.ifb, up=True))
+def ensure_ifb(name: str, mtu: int) -> None:
+    with explained(f"cannot make the interface {name}"):
+        change(routing.add_ifb(name, mtu), tolerated=errno.EEXIST)
+        silence_ipv6(name, enabled=False)
+        change(routing.set_state(name, up=True))
 
 
 def raise_job_end(link: Link, namespace: Path | None) -> str:

@@ -87,6 +87,16 @@ def dump(family: int, kind: int, body: bytes) -> Iterator[tuple[int, bytes]]:
                 yield answer, content
 
 
+def get(family: int, kind: int, body: bytes) -> bytes:
+    """Ask for one object, and return the body of the answer."""
+    with _opened(family) as netlink:
+        _send(netlink, [(kind, 0, body)])
+        answer, content = next(messages(netlink.recv(1 << 16)))
+    if answer == NLMSG_ERROR:
+        _check(content)
+    return content
+
+
 def subscribe(family: int, groups: int) -> socket.socket:
     """Return a socket that receives the notices of the groups in a bit mask. Reading raises ENOBUFS after a loss."""
     notices = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, family)

@@ -7,7 +7,10 @@ from . import netlink
 
 SUBSYSTEM = 10 << 8  # NFNL_SUBSYS_NFTABLES
 NFT_MSG_GETTABLE, NFTA_TABLE_NAME = 1, 1
-NFPROTO_INET = 1
+NFT_MSG_GETSETELEM = 13
+NFTA_SET_ELEM_LIST_TABLE, NFTA_SET_ELEM_LIST_SET, NFTA_SET_ELEM_LIST_ELEMENTS = 1, 2, 3
+NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE = 1, 1
+NFPROTO_INET, NFPROTO_NETDEV = 1, 5
 FAMILIES = {4: "ip", 6: "ip6"}  # by IP version: the name of its tables' family, and of its header in a rule
 
 
@@ -37,6 +40,20 @@ def tables() -> set[str]:
     """Return the names of the tables of all families."""
     answers = netlink.dump(netlink.NETLINK_NETFILTER, SUBSYSTEM | NFT_MSG_GETTABLE, bytes(4))
     return {netlink.text(netlink.attributes(body[4:])[NFTA_TABLE_NAME]) for _, body in answers}
+
+
+def elements(family: int, table: str, name: str) -> dict[bytes, bytes]:
+    """Return the attributes of each element of a set, by its key; nothing if there is no such set."""
+    question = bytes([family, 0, 0, 0]) + netlink.attribute(NFTA_SET_ELEM_LIST_TABLE, table)
+    question += netlink.attribute(NFTA_SET_ELEM_LIST_SET, name)
+    try:
+        answers = list(netlink.dump(netlink.NETLINK_NETFILTER, SUBSYSTEM | NFT_MSG_GETSETELEM, question))
+    except FileNotFoundError:
+        return {}
+    lists = (netlink.nested(body[4:], NFTA_SET_ELEM_LIST_ELEMENTS) for _, body in answers)
+    return {
+        netlink.nested(one, NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE): one for each in lists for one in netlink.items(each)
+    }
 
 
 class KeptTable:

@@ -18,10 +18,12 @@ from ..values import Usage
 
 BPF_MAP_LOOKUP_ELEM = 1
 BPF_MAP_GET_FD_BY_ID, BPF_OBJ_GET_INFO_BY_FD = 14, 15
-BPF_PROG_TYPE_CGROUP_SKB = 8
-BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS = 0, 1
+BPF_PROG_TYPE_CGROUP_SKB, BPF_PROG_TYPE_CGROUP_SOCK = 8, 9
+BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS, BPF_CGROUP_INET_SOCK_CREATE = 0, 1, 2
+BPF_FUNC_GET_CURRENT_UID_GID = 15
 
 _SKB_LEN, _SKB_IFINDEX = 0, 40  # offsets in struct __sk_buff
+_SOCK_MARK = 16  # in struct bpf_sock
 _LOOPBACK_INDEX = 1
 _COUNTERS = struct.Struct("=4Q")  # bytes in, bytes out, packets in, packets out
 
@@ -55,6 +57,27 @@ def attach(cgroup: Path) -> int:
         info = (ctypes.c_uint32 * 2)()  # struct bpf_map_info begins with the type and the id
         bpf.call(BPF_OBJ_GET_INFO_BY_FD, "2IQ", counters, ctypes.sizeof(info), ctypes.addressof(info))
         return int(info[1])
+
+
+def mark(cgroup: Path, roots: int, others: int) -> None:
+    """Give each socket that is opened in a v2 cgroup one of two marks, by the real uid of its process."""
+    program = [
+        instruction(0xBF, 6, 1),  # r6 = the socket
+        instruction(0x85, value=BPF_FUNC_GET_CURRENT_UID_GID),
+        instruction(0x67, 0, value=32),  # r0 <<= 32, which leaves the uid
+        instruction(0xB7, 2, value=roots),
+        instruction(0x15, 0, offset=1),  # if r0 == 0: skip one
+        instruction(0xB7, 2, value=others),
+        instruction(0x63, 6, 2, _SOCK_MARK),  # its mark = r2
+        instruction(0xB7, 0, value=1),  # r0 = 1: let the call go on
+        instruction(0x95),
+    ]
+    with (
+        explained(f"cannot mark the sockets of {cgroup}"),
+        opened(cgroup, os.O_RDONLY | os.O_DIRECTORY) as target,
+        closing(bpf.load(BPF_PROG_TYPE_CGROUP_SOCK, b"".join(program), BPF_CGROUP_INET_SOCK_CREATE)) as fd,
+    ):
+        bpf.attach(target, fd, BPF_CGROUP_INET_SOCK_CREATE)
 
 
 def traffic(map_id: int) -> Usage | None:

@@ -12,6 +12,8 @@ from .links import OUR_PREFIXES, PREFIX, mac_of
 from .routing import RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTM_DELLINK, RTM_NEWLINK, RTN_UNICAST
 
 NOTICES = socket.NETLINK_ROUTE, 0x1 | 0x40 | 0x400  # RTMGRP_LINK, RTMGRP_IPV4_ROUTE and RTMGRP_IPV6_ROUTE
+ASSUMED_MEGABITS = 1000
+_JUST_UNDER = 0.95
 _BENCHMARKING6 = IPv6Network("2001:2:0:6364::/64")  # like 198.18.0.0/15, it is never routed on the Internet
 _UNIQUE_LOCAL6 = IPv6Network("fd63:646e:6574::/64")
 _GLOBAL6 = IPv6Network("2000::/3")
@@ -31,6 +33,10 @@ class Uplink:
     def subnet6(self, knob: IPv6Network | None) -> IPv6Network:
         """Return the jobs' IPv6 subnet. A program prefers IPv6 only if its own address is of its peer's kind."""
         return knob or (_BENCHMARKING6 if self.has_global_ipv6 else _UNIQUE_LOCAL6)
+
+    def limit(self, knob: float | None) -> float:
+        """Return a limit for the node. `auto` is just under the speed, so that the queue forms here, and is ours."""
+        return _JUST_UNDER * (self.speed or ASSUMED_MEGABITS) if knob is None else knob
 
     def gives_ipv6(self, knob: bool | None) -> bool:
         return self.has_ipv6 if knob is None else knob

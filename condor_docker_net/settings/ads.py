@@ -1,6 +1,7 @@
 """Parses ads, and takes values from them with care, because a job's owner controls its ad."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -76,10 +77,11 @@ def read_printed(text: str, earlier: dict[str, int | float | str]) -> tuple[dict
     values, complaints = dict(earlier), []
     for line in filter(None, map(str.strip, text.removeprefix("\ufeff").splitlines())):
         name = line.partition("=")[0].strip()
-        ad = _parse(line) if is_name(name) and len(line.encode()) < _MAX_PRINTED_BYTES else None
-        value = _plain(ad, name) if ad else None
+        value = _plain(line.partition("=")[2]) if is_name(name) and len(line.encode()) < _MAX_PRINTED_BYTES else None
         if value is None or attributes.is_ours(name):
-            complaints.append(f"{line[:60]!r}, which is not NAME = a plain value, or has one of our names")
+            complaints.append(
+                f"{line[:60]!r}, which is not NAME = a plain value (text needs quotes), or has one of our names"
+            )
         elif name not in values and len(values) >= MAX_PRINTED:
             complaints.append(f"more than {MAX_PRINTED} attributes")
         else:
@@ -87,9 +89,14 @@ def read_printed(text: str, earlier: dict[str, int | float | str]) -> tuple[dict
     return values, complaints[:2]
 
 
-def _plain(ad: Any, name: str) -> int | float | str | None:
+def _plain(text: str) -> int | float | str | None:
+    """Return a value only if the whole text is one. The long form's parser makes 10.2 of 10.20.0.1, and 5 of 5 GB."""
+    if re.fullmatch(r"\s*\d+([-/]\d+)+", text):  # a date or a port such as 1/0/24, which ClassAds would calculate
+        return None
     try:
-        value = ad.eval(name)
-    except (ValueError, KeyError):
+        if not re.fullmatch(r'\s*"(?:[^"]|\\")*"', text):  # in the long form a backslash stands for itself
+            classad2.ExprTree(text)
+        value = classad2.parseOne(f"Value = {text}", classad2.ParserType.Old).eval("Value")
+    except (classad2.ClassAdException, ValueError, KeyError, StopIteration):
         return None
     return value if type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)) else None

@@ -2,15 +2,15 @@
 
 import difflib
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
 from typing import Any
 
 from .. import paths
-from ..values import AddressPool, Rule
-from . import parsers
+from ..values import OUTSIDE, AddressPool, Rule
+from . import expressions, parsers
 from .per_job import PerJob, per_job
 
 PREFIX = "DOCKER_NET_"
@@ -42,10 +42,13 @@ def _policy(default: str, parse: Callable[[str], Any], help: str) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field but the first two is the knob DOCKER_NET_<FIELD>."""
+    """Each field after the first five is the knob DOCKER_NET_<FIELD>."""
 
     class_networks: dict[str, tuple[str, ...]] = field(default_factory=dict)
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by resource: the plugin and its arguments
+    class_bandwidths: dict[str, PerJob[float]] = field(default_factory=dict)
+    class_node_limits: dict[str, float | None] = field(default_factory=dict)
+    class_quotas: dict[str, PerJob[int]] = field(default_factory=dict)
 
     mode: PerJob[str] = _policy(
         "", parsers.one_of(*MODES), "nat, node, none, host or bridge; undefined: as the job asks"
@@ -61,16 +64,35 @@ class Settings:
     inbound: PerJob[bool] = _policy(
         "true", parsers.boolean, "whether a job may have ports published, or be reached in node mode"
     )
-    bandwidth: PerJob[float] = _policy("", parsers.rate, "a job's rate each way; undefined: what it requests")
+    bandwidth: PerJob[float] = _policy(
+        "", parsers.rate, "a job's rate each way; undefined: what it requests; with _<CLASS>, its rate in that class"
+    )
     default_bandwidth: PerJob[float] = _policy("", parsers.rate, "the rate of a job that requests none")
     node_bandwidth: float | None = _knob(
-        "auto", parsers.or_auto(parsers.rate), "what the node's jobs can request in all; auto: the uplink's speed"
+        "auto",
+        parsers.or_auto(parsers.rate),
+        "what the node's jobs can request in all; auto: the node's limit, or else the uplink's speed",
+    )
+    node_limit: float | None = _knob(
+        "off",
+        parsers.or_auto(parsers.rate),
+        "the rate each way that all jobs share; auto: 95 % of the uplink's speed; with _<CLASS>, in that class",
+    )
+    owner_limit: PerJob[float] = _policy("", parsers.rate, "the rate of its owner's jobs on this node together")
+    group_limit: PerJob[float] = _policy("", parsers.rate, "the same for its accounting group")
+    borrow: PerJob[bool] = _policy("false", parsers.boolean, "whether a job may go faster than it has requested")
+    staging: str = _knob(
+        "count",
+        parsers.one_of("count", "police", "off"),
+        "count what HTCondor transfers for a job; police: URL transfers also obey the job's policy; off: neither",
     )
     classes: PerJob[tuple[str, ...]] = _policy(
         "", parsers.class_names, f"traffic classes, each with its networks in {CLASS_PREFIX}<NAME>"
     )
     egress: PerJob[tuple[Rule, ...]] = _policy("", parsers.rules, "rules for where a job may send")
-    quota: PerJob[int] = _policy("", parsers.size, "the bytes that a run may receive and send in all")
+    quota: PerJob[int] = _policy(
+        "", parsers.size, "the bytes that a run may receive and send in all; with _<CLASS>, in that class"
+    )
     quota_action: PerJob[str] = _policy(
         "cut", parsers.one_of("cut", "hold"), "a job that has used its quota is cut off and runs on, or is held"
     )
@@ -131,10 +153,18 @@ class Settings:
         "forever", parsers.retention, "how long ledgers, exports and whois keep a run, such as 90 days or 2 years"
     )
     metrics_dir: Path = _path(paths.METRICS, "node_exporter's textfile folder; the default is used if it exists")
+    metrics_by_job: bool = _knob("true", parsers.boolean, "whether the metrics have series for each job")
     whois_connections: int = _knob("1,000,000", parsers.count, "how many connections whois keeps; 0 logs none")
 
 
-KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[2:]}
+KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[5:]}
+_BY_CLASS = ("bandwidth", "node_limit", "quota")  # in the order of their fields
+
+
+def _class_knobs(key: str, classes: Iterable[str]) -> dict[str, Knob]:
+    """Return a knob's variant for each class. DOCKER_NET_QUOTA_ACTION is not one, even beside a class `action`."""
+    variants = (name for name in (*classes, OUTSIDE) if f"{key}_{name}" not in KNOBS)
+    return {name: replace(KNOBS[key], name=f"{KNOBS[key].name}_{name.upper()}") for name in variants}
 
 
 def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
@@ -160,9 +190,13 @@ def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
     for name in sorted(devices):
         if name in _RESERVED_RESOURCES or not re.fullmatch(r"[A-Z]\w+", name):
             errors.append(f"{DEVICE_PREFIX}{name} = {' '.join(devices.pop(name))}: expected another name")
-    settings = Settings(classes, devices, **take(KNOBS))
-    for key, used in (("classes", settings.classes.constant), ("egress", class_names(settings.egress.constant))):
-        for name in sorted(set(used or ()) - classes.keys()):
+    rates, node_limits, quotas = (take(_class_knobs(key, classes)) for key in _BY_CLASS)
+    settings = Settings(classes, devices, rates, node_limits, quotas, **take(KNOBS))
+    for key, lists in (
+        ("classes", settings.classes.known_values()),
+        ("egress", map(class_names, settings.egress.known_values())),
+    ):
+        for name in sorted({name for names in lists for name in names} - {*classes, OUTSIDE}):
             errors.append(f"{KNOBS[key].name} = {config[KNOBS[key].name].strip()[:200]}: {undefined_class(name)}")
     return settings, errors
 
@@ -175,13 +209,42 @@ def undefined_class(name: str) -> str:
     return f"expected {CLASS_PREFIX}{name[:50].upper()} to list the networks of {name[:50]!r}"
 
 
+def doubts(config: Mapping[str, str]) -> list[str]:
+    """Return a warning for each knob that is valid, but will not do what its writer seems to mean."""
+    settings = read(config)[0]
+    found = unknown(config)
+    for name, knob in by_job(settings):
+        if knob.constant is None:
+            found += (f"{name} = {knob.expression[:200]}: {text}" for text in expressions.doubts(knob.expression))
+    if settings.borrow.constant and settings.node_limit == 0 and not settings.class_node_limits:
+        found.append(f"{PREFIX}BORROW lifts the ceiling of a request, and only {PREFIX}NODE_LIMIT guarantees one")
+    if OUTSIDE in settings.class_networks:
+        found.append(f"{CLASS_PREFIX}OUTSIDE holds only in egress rules; {OUTSIDE} is all that is in no other class")
+    return found
+
+
+def by_job(settings: Settings) -> Iterator[tuple[str, PerJob[Any]]]:
+    """Yield the name and value of each knob that can differ by job."""
+    yield from ((knob.name, value) for key, knob in KNOBS.items() if isinstance(value := vars(settings)[key], PerJob))
+    yield from ((f"{PREFIX}BANDWIDTH_{name.upper()}", value) for name, value in settings.class_bandwidths.items())
+    yield from ((f"{PREFIX}QUOTA_{name.upper()}", value) for name, value in settings.class_quotas.items())
+
+
 def unknown(config: Mapping[str, str]) -> list[str]:
     """A complaint for each name that looks like one of ours but is not."""
+    classes = [name.removeprefix(CLASS_PREFIX).lower() for name in config if name.startswith(CLASS_PREFIX)]
     names = [knob.name for knob in KNOBS.values()]
+    names += (knob.name for key in _BY_CLASS for knob in _class_knobs(key, classes).values())
     complaints = []
     for name in sorted(config):
-        if name.startswith(PREFIX) and not name.startswith((CLASS_PREFIX, DEVICE_PREFIX)) and name not in names:
+        if name.removeprefix("STARTER.") in names or name.startswith((CLASS_PREFIX, DEVICE_PREFIX)):
+            continue
+        if name.startswith(PREFIX):
             near = difflib.get_close_matches(name, names, n=1, cutoff=0.85)
             remedy = f"did you mean {near[0]}?" if near else "remove it"
+            if variant := re.fullmatch(rf"{PREFIX}(?:{'|'.join(_BY_CLASS).upper()})_(\w+)", name):
+                remedy += f" For a traffic class, {CLASS_PREFIX}{variant[1]} must list its networks."
             complaints.append(f"{name} is not a knob of this version and has no effect; {remedy}")
+        elif (other := re.search(r"DOCKER[_.]?NET(?:WORK)?[_.](\w+)$", name)) and PREFIX + other[1] in names:
+            complaints.append(f"{name} has no effect; did you mean {PREFIX}{other[1]}?")
     return complaints

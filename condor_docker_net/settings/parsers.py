@@ -16,6 +16,7 @@ MAX_NETWORKS = 256  # in one class, or one rule
 MAX_RULES = 64
 _SECONDS = {"": 1, "s": 1, "sec": 1, "second": 1, "ms": 0.001, "m": 60, "min": 60, "minute": 60}
 _DAYS = {"": 1, "d": 1, "day": 1, "w": 7, "wk": 7, "week": 7, "mo": 31, "month": 31, "y": 366, "yr": 366, "year": 366}
+_LONG_UNITS = ("d", "day", "w", "week")
 _FACTORS = {"": 1, "k": 10**3, "m": 10**6, "million": 10**6}
 _MAX_COUNT = 10**9
 _POWERS = "kmgtp"
@@ -73,6 +74,17 @@ def duration(text: str) -> float:
     if not match or not factor or not 0.5 <= float(match[1]) * factor <= 3600:
         raise ValueError("expected a time from 0.5 s to 60 min, such as 15, 15s or 2 min")
     return float(match[1]) * factor
+
+
+def period(text: str) -> float:
+    """Return the seconds in a text like "2h", "90 min" or "1 day 12 hours"."""
+    units = _SECONDS | dict.fromkeys(("h", "hr", "hour"), 3600) | {unit: 86400 * _DAYS[unit] for unit in _LONG_UNITS}
+    part = r"([0-9]{1,9}(?:\.[0-9]+)?) *([a-z]+)[ ,]*"
+    parts = re.findall(part, plain) if re.fullmatch(f"(?:{part})+", plain := bare(text).lower()) else []
+    seconds = [float(number) * (units.get(unit) or units.get(unit.removesuffix("s"), 0)) for number, unit in parts]
+    if not seconds or not all(seconds) or not 1 <= sum(seconds) <= 366 * 86400:
+        raise ValueError("expected a time with its unit, from 1 s to a year, such as 90 min, 2h or 3 days")
+    return sum(seconds)
 
 
 def _amount(text: str) -> tuple[float, str] | None:
@@ -199,11 +211,11 @@ def networks(text: str) -> tuple[str, ...]:
 
 def class_names(text: str) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(word.lower() for word in _words(text)))
-    if len(names) > MAX_CLASSES:
+    if len(set(names) - {OUTSIDE}) > MAX_CLASSES:
         raise ValueError(f"expected at most {MAX_CLASSES} classes")
     for name in names:
-        if name in (OUTSIDE, "any") or not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name):
-            raise ValueError(f"expected names of letters, digits and _, other than any and {OUTSIDE}")
+        if name == "any" or not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name):
+            raise ValueError("expected names of letters, digits and _, other than any")
     return names
 
 
@@ -231,7 +243,8 @@ def _rule(allow: bool, words: list[str]) -> Rule:
     if words[-1] in ("to", "port", "ports"):
         raise ValueError(f"expected more after {words[-1]!r}")
     both = ["tcp", "udp"] if ranges else []
-    return Rule(allow, tuple(places or ["0.0.0.0/0", "::/0"]), tuple(sorted({*(protocols or both)})), tuple(ranges))
+    conditions = tuple(places or ["0.0.0.0/0", "::/0"]), tuple(sorted({*(protocols or both)})), tuple(ranges)
+    return Rule(allow, *conditions, " ".join(["allow" if allow else "deny", *words])[:100])
 
 
 def address_pool(text: str) -> AddressPool | None:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import classad2
 
-from . import ads, parsers
+from . import ads, expressions, parsers
 
 _MAX_VALUE = 1 << 16
 
@@ -19,6 +19,14 @@ class PerJob(Generic[T]):
     expression: str
     parse: Callable[[str], T] = field(compare=False)
     constant: T | None = None  # if it is the same for all jobs
+
+    def known_values(self) -> list[T]:
+        """Return the values that stand in the knob itself. Raise a ValueError if one is unusable."""
+        if self.constant is not None:
+            return [self.constant]
+        outcomes = (PerJob(text, self.parse) for text in expressions.constants(self.expression))
+        values = (each.value(classad2.ClassAd(), classad2.ClassAd()) for each in outcomes)
+        return [value for value in values if value is not None]
 
     def value(self, slot: Any, ad: Any) -> T | None:
         """Return the value for a job, or None if it is undefined. Raise a ValueError that quotes an unusable one."""
@@ -38,6 +46,17 @@ class PerJob(Generic[T]):
 
 
 def per_job(parse: Callable[[str], T]) -> Callable[[str], PerJob[T]]:
+    def accepts(word: str) -> bool:
+        try:
+            parse(word)
+        except ValueError:
+            return False
+        return True
+
+    def is_own_word(word: str) -> bool:
+        """A knob that takes any name has no words of its own, and there a bare word stays an attribute."""
+        return accepts(word) and not accepts("anyname")
+
     def read(text: str) -> PerJob[T]:
         if parsers.bare(text).lower() in ("", "undefined"):
             return PerJob("undefined", parse)
@@ -57,9 +76,8 @@ def per_job(parse: Callable[[str], T]) -> Callable[[str], PerJob[T]]:
         # To ClassAds a mistyped word or unit is an undefined attribute, and the policy would silently be none.
         if re.fullmatch(r"[\w\s./'\"-]+", text) and not re.search(r"(?i)\b(my|target)\.", text):
             raise ValueError(complaint)
-        policy = PerJob(" ".join(str(tree).split("\n")), parse)
-        if not any(classad2.ClassAd().externalRefs(tree)):
-            policy.value(classad2.ClassAd(), classad2.ClassAd())  # a bad constant would hold every job
+        policy = PerJob(expressions.with_quotes(" ".join(str(tree).split("\n")), is_own_word), parse)
+        policy.known_values()  # a bad one would fail only when a job meets it
         return policy
 
     return read

@@ -32,7 +32,8 @@ GUEST_OPTION = "condor_docker_net.guest"  # on the endpoint of a container that 
 REACH_LABEL = "condor_docker_net.reach"  # on a network that we made internal: "open" if the job had not
 HOLD_MARK = "the job is held because "  # in an error of our network driver
 HOOK_KEYWORD = "CONDOR_DOCKER_NET"
-SITE_HOOKS = ("PREPARE_JOB_BEFORE_TRANSFER", "UPDATE_JOB_INFO", "JOB_EXIT")  # those that we only pass on
+BEFORE_TRANSFER = "PREPARE_JOB_BEFORE_TRANSFER"
+SITE_HOOKS = ("UPDATE_JOB_INFO", "JOB_EXIT")  # those that we only pass on
 # With this variable set the drop-ins skip themselves, which shows the configuration as the site wrote it.
 SITE_VIEW = "CONDOR_DOCKER_NET_SITE_VIEW"
 
@@ -58,6 +59,7 @@ class Reply(NamedTuple):
     descriptors: Sequence[int] = ()  # the daemon closes its own once they are sent
     after: Callable[[], None] | None = None  # the daemon calls this when the client has hung up
     connection: socket.socket | None = None  # a client's, which stays open for as long as the reply lives
+    hold_code: int = 1  # with HOLD, for the plans inside the daemon
 
     @property
     def text(self) -> str:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from condor_docker_net.errors import BadRequest, CannotServe
-from condor_docker_net.network import filter_counters, filters
+from condor_docker_net.network import filter_counters, matches
 from condor_docker_net.schedulers.htcondor.hooks.cron import Board
 from condor_docker_net.settings import ads, knobs, parsers, policy
 from condor_docker_net.values import Policy
@@ -176,7 +176,7 @@ NETWORKS = st.builds(lambda n, length: IPv4Network((n, length), strict=False), s
 def test_an_address_is_in_the_one_class_with_the_narrowest_network(classes, number):
     address = IPv4Address(number)
     around = [(net.num_addresses, name) for name, nets in classes.items() for net in nets if address in net]
-    ranges = filters.class_ranges({name: map(str, nets) for name, nets in classes.items()}, 4)
+    ranges = matches.class_ranges({name: map(str, nets) for name, nets in classes.items()}, 4)
     found = [name for name in ranges for low, high in ranges[name] if IPv4Address(low) <= address <= IPv4Address(high)]
     assert found == ([min(around, key=lambda entry: entry[0])[1]] if around else [])
 

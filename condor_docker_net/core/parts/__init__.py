@@ -10,6 +10,7 @@ from .devices import Devices
 from .duties import DutyBook, DutyFile
 from .guests import Guests
 from .hooks import AdminHooks
+from .limiter import Limiter
 from .link import Link
 from .listeners import Listeners, Steering
 from .namespace import Namespace

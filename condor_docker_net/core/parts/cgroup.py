@@ -64,7 +64,8 @@ class Cgroup(Part):
     async def start(self, pid: int | None) -> None:
         if pid:
             spec = self.run.spec
-            sockets = not spec.has_namespace or spec.mode == "node"  # eBPF programs then count them, or bind them
+            # eBPF programs count or bind the job's sockets, or else must not take them for the supervisor's.
+            sockets = not spec.has_namespace or spec.mode == "node" or any(part.lingers for part in self.run.parts)
             await asyncio.to_thread(self.parent.adopt, pid, spec.supervisor.pid, sockets=sockets)
             self.parent.set_cpu_weight(self.weight)
 

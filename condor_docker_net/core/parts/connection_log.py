@@ -30,9 +30,15 @@ _STEADY_WRITE_SECONDS = 5
 _IDLE_WRITE_SECONDS = 60
 _RESYNC_SECONDS = 30
 _MAX_WAITING = 100_000
+_MARKED = b"mark"
 _SHARE = 10  # one run may fill a tenth of the log, so that it cannot push out the others' history, or its own
 
 _Counts = tuple[int | None, int | None]
+
+
+def key_of_mark(mark: int) -> bytes:
+    """Return what to claim for the connections that the node itself opens for a run, with that mark."""
+    return _MARKED + mark.to_bytes(4)
 
 
 class ConnectionLog(Part):
@@ -57,7 +63,7 @@ class ConnectionLog(Part):
 class Tracer:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._holders: dict[bytes, RunSpec] = {}
+        self._holders: dict[bytes, RunSpec] = {}  # by address, and by `key_of_mark`
         self._counts: Counter[str] = Counter()  # of connections, by run id
         self._notices: socket.socket | None = None
         self._events: list[Connection | Count] = []
@@ -76,6 +82,7 @@ class Tracer:
         if self._notices and any(self._holders.get(address, holder).id != holder.id for address in addresses):
             self._receive(self._notices)  # the last moment to read the events of the addresses' old holder
         self._holders |= dict.fromkeys(addresses, holder)
+        self._released.pop(holder.id, None)
 
     def release(self, run_id: str) -> None:
         self._released.setdefault(run_id, time.monotonic())
@@ -215,7 +222,7 @@ class Tracer:
 def _as_seen(flow: conntrack.Flow, holders: Mapping[bytes, RunSpec]) -> list[tuple[RunSpec, Ends, _Counts]]:
     """Return the runs at a flow's ends, each with the ends and the bytes in and out from that run's side."""
     sides = []
-    if holder := holders.get(flow.caller.address):
+    if holder := holders.get(flow.caller.address) or holders.get(_MARKED + flow.mark):
         sides.append((holder, (flow.protocol, False, *flow.caller, *flow.caller_as, *flow.called_as), flow.sent[::-1]))
     if holder := holders.get(flow.callee.address):
         sides.append((holder, (flow.protocol, True, *flow.callee, *flow.called_as, *flow.caller_as), flow.sent))

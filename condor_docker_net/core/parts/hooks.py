@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from ... import admin_hooks, attributes
-from ...errors import BadRequest, CannotServe, Error
+from ...errors import BadRequest, CannotServe, Error, Hold
 from ...logs import log
 from ...settings import ads
 from .. import Details, Part, Runs
@@ -104,4 +105,5 @@ async def _run(
     lines = [line for line in duties.ad.split("\n") if line and line.partition(" ")[0].lower() not in names]
     lines += [f"{name} = {ads.expression(value)}" for name, value in values.items() if value is not None]
     ending = await duties.run([str(hook)], "".join(line + "\n" for line in lines).encode(), duties.environment, unless)
-    return ending.output_of(f"the hook {hook.name}", BadRequest if ending.status == HOLD_STATUS else CannotServe)
+    refusal = partial(BadRequest, code=Hold.REFUSED_BY_HOOK) if ending.status == HOLD_STATUS else CannotServe
+    return ending.output_of(f"the hook {hook.name}", refusal)

@@ -57,6 +57,8 @@ class Link(Part):
         if record.link:
             self._network.last_address[record.link.bridge] = record.link.address
             self._network.bridges.update([record.link.bridge] if record.is_ready and record.link.bridge else [])
+            if record.is_ready or run.spec.policy.seat:
+                run.part(TrafficPolicy).attach(record.link)
 
     @property
     def ready(self) -> links.Link | None:

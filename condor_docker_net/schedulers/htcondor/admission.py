@@ -1,10 +1,12 @@
-"""The prepare hook's verbs: they turn a job's ads into a run, or leave the job alone."""
+"""The prepare hooks' verbs: they turn a job's ads into a run, or leave the job alone."""
 
 import asyncio
+import contextlib
 import hashlib
 import math
 import secrets
 import time
+from dataclasses import replace
 from ipaddress import ip_address
 from typing import Any
 
@@ -22,22 +24,51 @@ from ...core import (
     Reply,
     RunSpec,
     Verbs,
+    Verdict,
     health,
     reply,
 )
-from ...errors import CannotServe, Error
+from ...errors import BadRequest, CannotServe, Error
 from ...kernel import processes
 from ...network import listeners, probe
 from ...settings import ads, policy
-from ...values import VM_UNIVERSE, Policy
+from ...values import DENY_ALL, VM_UNIVERSE, Policy
 from ...wire import protocol
-from . import chirp, postcmd, request
+from . import chirp, postcmd, request, staging
 from .hooks.ad import has_sandbox
+from .orders import Orders
+from .staging import Staging
 from .starter import STARTD, STARTER, Starter
 
 
 def _is_hook(peer: Peer) -> bool:
     return bool(peer.supervisor) and peer.on_host_network and processes.is_daemon(peer.grandparent, STARTD)
+
+
+async def stage(core: Core, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: bytes) -> Reply:
+    """Announce the run before its input is transferred. Only under `police` does a failure keep the job away."""
+    node, ad, slot = core.node, ads.parse(job_ad), ads.parse(slot_ad)
+    if not _is_hook(peer) or node.settings.staging == "off" or peer.parent in core.by_supervisor:
+        return PASS
+    try:
+        asked, limits = request.read(slot, ad), Policy()
+        if not (run := core.announced_by(peer.parent)):
+            if node.settings.staging == "police" and (problems := await health.problems(core)):
+                raise Error("; ".join(problems))
+            record = _starter(node, peer, asked, ad, chirp_config, [])
+            with contextlib.suppress(Error) if node.settings.staging == "count" else contextlib.nullcontext():
+                mode, limits = policy.decide(node.settings, slot, ad, node.shared(NodeNetwork).abilities)
+                limits = replace(limits, egress=(DENY_ALL,)) if mode == "none" else limits
+            limits = node.shared(Orders).applied(limits, asked.job, record.throttles)
+            run = core.announce(replace(_bare_spec(node, peer, asked), policy=limits), {Starter.name: record})
+        await run.mailbox.call(run.part(Staging).begin)
+    except Error as error:
+        if node.settings.staging == "police":
+            node.failed_starts.refused[Verdict.HOLD if isinstance(error, BadRequest) else Verdict.REQUEUE] += 1
+            raise
+        if run := core.announced_by(peer.parent):
+            run.add_gap(f"{staging.NOT_COUNTED}: {error}")
+    return reply()
 
 
 async def prepare(core: Core, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_config: bytes) -> Reply:
@@ -46,31 +77,60 @@ async def prepare(core: Core, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_c
         return PASS  # a user's own HTCondor, perhaps, that reads the node's configuration
     node, ad, slot = core.node, ads.parse(job_ad), ads.parse(slot_ad)
     changes, gaps = postcmd.changes(ad, postcmd.site_allows(node.config, slot, ad))
-    record = Starter.Record(hashlib.sha256(job_ad).hexdigest(), chirped=0)
+    digest = hashlib.sha256(job_ad).hexdigest()
     await node.shared(NodeNetwork).probe(unless_within=math.inf)
     problems = await health.problems(core)
     if known := core.by_supervisor.get(peer.parent):
-        if known.part(Starter).record.ad_digest != record.ad_digest:
+        if known.part(Starter).record.ad_digest != digest:
             raise Error(f"the starter already runs {known}")
         return reply(changes)
     if problems:
+        node.failed_starts.refused[Verdict.REQUEUE] += 1
         raise Error("; ".join(problems))
     asked = request.read(slot, ad)
-    record.earlier, record.fallback, record.stale = asked.earlier, asked.fallback, list(asked.stale)
-    record.start_date = ads.literal(ad, "JobCurrentStartDate", int)
-    record.directory = None if has_sandbox(job_ad) else ads.literal(ad, "Iwd", str)
-    gaps = [*asked.gaps, *gaps]
-    try:
-        record.endpoint = _checked_chirp(peer.parent, chirp_config)
-    except Error as error:
-        gaps.append(f"the job ad gets no totals: {error}")
+    gaps = [*asked.gaps, *gaps, *policy.misspelt_requests(ad)]
+    record = _starter(node, peer, asked, ad, chirp_config, gaps)
+    record.ad_digest, record.directory = digest, None if has_sandbox(job_ad) else ads.literal(ad, "Iwd", str)
+    if announced := core.announced_by(peer.parent):
+        record.told = announced.part(Starter).record.told
+    elif node.settings.staging != "off" and has_sandbox(job_ad):
+        gaps.append(f"{staging.NOT_COUNTED}: the daemon did not hear of the job before its input was transferred")
 
     def describe() -> Admission:
         spec = _spec(node, peer, asked, slot, ad, record.endpoint, gaps)
+        spec = replace(spec, policy=node.shared(Orders).applied(spec.policy, asked.job, record.throttles))
         return Admission(spec, job_ad.decode(errors="replace"), gaps, {Starter.name: record})
 
     await core.admit(asked.job, asked.failed_starts, describe)
     return reply(changes)
+
+
+def _starter(
+    node: Node, peer: Peer, asked: request.Request, ad: Any, chirp_config: bytes, gaps: list[str]
+) -> Starter.Record:
+    record = Starter.Record(earlier=asked.earlier, fallback=asked.fallback, stale=list(asked.stale), chirped=0)
+    record.start_date = ads.literal(ad, "JobCurrentStartDate", int)
+    record.throttles = node.shared(Orders).met_by(asked.job, ad)
+    try:
+        record.endpoint = _checked_chirp(peer.parent, chirp_config)
+    except Error as error:
+        gaps.append(f"the job ad gets no totals: {error}")
+    return record
+
+
+def _bare_spec(node: Node, peer: Peer, asked: request.Request) -> RunSpec:
+    job = asked.job
+    return RunSpec(
+        id=secrets.token_hex(5),
+        names=(str(job), str(job.cluster), job.global_id, job.slot),
+        job=job,
+        uid=peer.uid,
+        supervisor=processes.Process.of(peer.parent),
+        supervisor_program=STARTER,
+        started=time.time(),
+        cgroup=str(_parent_cgroup(node, peer.parent).path),
+        mode=None,
+    )
 
 
 def _spec(
@@ -91,15 +151,8 @@ def _spec(
         raise CannotServe(f"the slot has a {name} that is no longer offered; restart the startd")
     if devices and "ContainerImage" in ad:
         gaps.append("in an Apptainer container, devices and mounts show only where the site binds them")
-    return RunSpec(
-        id=secrets.token_hex(5),
-        names=(str(job), str(job.cluster), job.global_id, job.slot),
-        job=job,
-        uid=peer.uid,
-        supervisor=processes.Process.of(peer.parent),
-        supervisor_program=STARTER,
-        started=time.time(),
-        cgroup=str(_parent_cgroup(node, peer.parent).path),
+    return replace(
+        _bare_spec(node, peer, asked),
         mode=mode,
         policy=limits,
         privileged=network.way_in.name == probe.PRIVILEGED,
@@ -148,4 +201,9 @@ async def unexecutable(core: Core, peer: Peer, reason: bytes) -> Reply:
     return Reply(protocol.HOLD if run.spec.restrictions else protocol.OK)
 
 
-VERBS: Verbs = {"prepare": (prepare, 3), "left-out": (left_out, 1), "unexecutable": (unexecutable, 1)}
+VERBS: Verbs = {
+    "stage": (stage, 3),
+    "prepare": (prepare, 3),
+    "left-out": (left_out, 1),
+    "unexecutable": (unexecutable, 1),
+}

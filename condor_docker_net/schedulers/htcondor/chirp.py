@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import ip_address
 
@@ -29,11 +29,13 @@ def parse_config(text: bytes) -> Endpoint:
     raise Error("its chirp configuration is malformed")
 
 
-async def send(endpoint: Endpoint, values: Mapping[str, Value]) -> list[str]:
-    """Send the attributes to the starter, and return the names that it refused.
+async def send(endpoint: Endpoint, values: Mapping[str, Value], notes: Sequence[str] = ()) -> list[str]:
+    """Send the attributes, and lines for the job's log, to the starter. Return the names that it refused.
 
     There is no timeout, on purpose. A busy starter reads late, and a sample that we had given up on could
     then overwrite the final totals. The wait ends when the starter does.
     """
     texts = {name: ads.expression(value) for name, value in values.items()}
-    return await asyncio.to_thread(delayed_updates.send, endpoint.host, endpoint.port, endpoint.cookie, texts, None)
+    return await asyncio.to_thread(
+        delayed_updates.send, endpoint.host, endpoint.port, endpoint.cookie, texts, None, notes
+    )

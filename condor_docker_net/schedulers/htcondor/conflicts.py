@@ -5,7 +5,7 @@ import re
 from ...paths import LIBEXEC
 from ...settings.config import Config
 from ...settings.knobs import Settings
-from ...wire.protocol import HOOK_KEYWORD, SITE_HOOKS
+from ...wire.protocol import BEFORE_TRANSFER, HOOK_KEYWORD, SITE_HOOKS
 
 CRON_JOB = HOOK_KEYWORD
 ACCEPTS_JOBS = "DockerNetAcceptsJobs"
@@ -50,6 +50,10 @@ def find(config: Config, settings: Settings) -> list[str]:
     for name, part in expected.items():
         if part not in effective.get(name, ""):
             found.append(f"{name} is set after our drop-in and undoes it; set it in an earlier file")
+    if not effective.get(f"{HOOK_KEYWORD}_HOOK_{BEFORE_TRANSFER}") and (
+        settings.staging == "police" or config.site_hooks(BEFORE_TRANSFER)
+    ):
+        found.append(f"our drop-in is of an earlier release, and has no hook before the transfer of input; {_RERUN}")
     for kind in SITE_HOOKS:
         if config.site_hooks(kind) and not effective.get(f"{HOOK_KEYWORD}_HOOK_{kind}"):
             found.append(f"{config.site_hooks(kind)[0]} is new, and would not be run; {_RERUN}")

@@ -16,7 +16,7 @@ from .hooks.launch import Launch, StandInNeeded
 from .hooks.site import Site
 
 _FOR_HOOKS = re.compile(
-    "|".join(program.KNOBS) + r"|DOCKER|DOCKER_NET_(ON_FAILURE|OPT_IN)|CHIRP_DELAYED_UPDATE_PREFIX"
+    "|".join(program.KNOBS) + r"|DOCKER|DOCKER_NET_(ON_FAILURE|OPT_IN|STAGING)|CHIRP_DELAYED_UPDATE_PREFIX"
     r"|STARTER_(DEFAULT_)?JOB_HOOK_KEYWORD|\w+_HOOK_(PREPARE_JOB|UPDATE_JOB_INFO|JOB_EXIT)\w*"
 )
 _used_slots: set[str] = set()
@@ -42,7 +42,7 @@ async def launch(handle: Handle, core: Core, peer: Peer, *facts: bytes) -> Reply
         nonlocal last
         return (last := await handle(core, peer, *request))
 
-    if (role := b"".join(facts[1:2])) == b"prepare":
+    if (role := b"".join(facts[1:2])) in (b"prepare", roles.BEFORE_TRANSFER.encode()):
         async with core.node.config_lock:  # a job that starts after condor_reconfig gets the new settings
             pass
     knobs = [] if role in (b"finish", b"enter") else _site_knobs(core.node)

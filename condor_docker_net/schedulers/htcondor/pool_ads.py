@@ -7,14 +7,18 @@ bookmark for each node that it hears.
 import base64
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from cattrs import BaseValidationError
+from cattrs.preconf.json import make_converter
 
 from ... import __version__, attributes
 from ...accounting import packing
 from ...accounting.offers import Bookmark, Offer
 from .collector import Ad
+from .throttles import Common, NodeOrders
 
 NODE, ACCESS_POINT = "DockerNetNode", "DockerNetAccessPoint"
 VERSION = 1
@@ -25,8 +29,9 @@ NODE_NAMES = ("Name", "LastHeardFrom", "Sent", "Period", "Jobs", "OtherInRate", 
 _NODE_LIFETIME = 2 * 3600  # seconds for which `top` still shows a silent node
 _TEXTS = frozenset(("DockerNetJob", "GlobalJobId", "Owner", "AcctGroup", "Slot", "NetworkMode", "NetworkAddress"))
 _NEEDED = frozenset(("DockerNetJob", "GlobalJobId", "Slot", "ClusterId", "ProcId", "DockerNetRun"))
-_WHOLE = frozenset(("ClusterId", "ProcId", "DockerNetRun", attributes.RUN_START, *attributes.LIVE_TOTALS))
+_WHOLE = frozenset(("ClusterId", "ProcId", "DockerNetRun", attributes.RUN_START, *attributes.EDITED))
 _MAX_NUMBER = 1 << 62
+CONVERTER = make_converter()
 
 Row = dict[str, Any]  # a running job, under the names of `top --json`
 
@@ -61,6 +66,10 @@ def bookmark_name(machine: str) -> str:
     return _attribute("Taken_", machine)
 
 
+def _orders_name(machine: str) -> str:
+    return _attribute("Orders_", machine)
+
+
 def _packed(value: object) -> str:
     return base64.b64encode(packing.pack(value)).decode()
 
@@ -79,6 +88,39 @@ def of_node(machine: str, rows: list[Row], offers: Mapping[str, Offer], figures:
     records = {offer_name(schedd): _packed(offer.encode()) for schedd, offer in offers.items()}
     lifetime = {"Machine": machine, "ClassAdLifetime": _NODE_LIFETIME}
     return {**_common(NODE, machine), **lifetime, **figures, "Jobs": _packed(jobs), **records}
+
+
+def of_limits(wanted: Mapping[str, list[float]], classes: Iterable[str]) -> Ad:
+    """Return what a node adds to its ad for throttles: the demand under each total, and the classes that it has."""
+    return {"Wanted": _packed(wanted), "Classes": " ".join(classes)}
+
+
+def wanted(ad: Ad) -> dict[str, tuple[float, float]]:
+    """Return a node's demand under each total throttle. Raises a ValueError if that cannot be read."""
+    found: dict[str, tuple[float, float]] = _structured(ad.get("Wanted"), dict[str, tuple[float, float]]) or {}
+    return {name: rates for name, rates in found.items() if all(0 <= rate < _MAX_NUMBER for rate in rates)}
+
+
+def _structured(text: object, kind: Any) -> Any:
+    try:
+        return None if text is None else CONVERTER.structure(_unpacked(text), kind)
+    except (BaseValidationError, TypeError, AttributeError) as error:
+        raise ValueError(f"its throttles are malformed ({error})") from None
+
+
+def of_orders(common: Common, by_machine: Mapping[str, NodeOrders]) -> Ad:
+    """Return what an access point adds to its ad for throttles and edited requests; nothing if there are none."""
+    parts = {_orders_name(machine): orders for machine, orders in by_machine.items()}
+    return {
+        name: _packed(CONVERTER.unstructure(part))
+        for name, part in [*parts.items(), *[("Throttles", common)] * bool(common.rules)]
+    }
+
+
+def orders(ad: Ad, machine: str) -> tuple[Common, NodeOrders]:
+    """Return what an access point orders a node. Raises a ValueError if that cannot be read."""
+    common, own = _structured(ad.get("Throttles"), Common), _structured(ad.get(_orders_name(machine)), NodeOrders)
+    return common or Common(), own or NodeOrders()
 
 
 def rows(ad: Ad) -> list[Row]:
@@ -107,7 +149,7 @@ def of_access_point(schedd: str, bookmarks: Mapping[str, Bookmark], edits: bool,
 
 
 def access_point_names(machine: str) -> list[str]:
-    return ["Edits", "ShadowSeconds", bookmark_name(machine)]
+    return ["Edits", "ShadowSeconds", bookmark_name(machine), "Throttles", _orders_name(machine)]
 
 
 def access_point(ad: Ad, machine: str) -> AccessPoint:

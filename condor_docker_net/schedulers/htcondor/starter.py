@@ -1,7 +1,10 @@
 """The part of a run that is HTCondor's own: how to reach its starter, and what the job ad said of earlier runs."""
 
+import asyncio
+import contextlib
 import os
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from ... import attributes, paths
@@ -20,6 +23,9 @@ STARTER, STARTD = "condor_starter", "condor_startd"
 
 class Starter(Part):
     name = "htcondor"
+    is_lifelong = True
+    _is_due = False
+    _sender: asyncio.Task[None] | None = None
     is_entering = False  # the wrapper has not yet become the job
 
     @dataclass
@@ -34,6 +40,8 @@ class Starter(Part):
         job_pid: int | None = None  # of the wrapper that becomes the job
         unexecutable: str | None = None  # why the prepare hook could not execute the job's program
         chirped: float | None = None  # when live totals were last chirped; None if an earlier release may have
+        told: int = 0  # how many of the run's notes are in the job's log
+        throttles: list[str] = field(default_factory=list)  # those whose constraint the job met as it started
 
     record: Record
 
@@ -89,10 +97,39 @@ class Starter(Part):
             self._goes_by_collector() and chirped is not None and route.has_arrived(self._schedd, chirped, time.time())
         )
 
+    def publish_soon(self) -> None:
+        """After the final report, send the figures of staging again, one report at a time."""
+
+        async def send() -> None:
+            with contextlib.suppress(OSError):  # the starter has ended
+                while self._is_due:
+                    self._is_due = False
+                    await self._publish_staging()
+
+        self._is_due = True
+        if not self._sender or self._sender.done():
+            self._sender = self.node.tasks.spawn("reporting a job's output", send())
+
+    async def _publish_staging(self) -> None:
+        details, own = self.run.record().details, self.record
+        values = {name: value for name, value in details.items() if name.startswith("NetworkStaged")}
+        if self._goes_by_collector():
+            values = {name: value for name, value in values.items() if name not in attributes.EDITED}
+        if own.fallback:
+            values |= {attributes.FALLBACK_PREFIX + name: value for name, value in values.items()}
+        await self._send({**values, **self.run.state.findings})
+
+    async def _send(self, values: Mapping[str, attributes.Value]) -> None:
+        notes = list(self.run.state.notes.values())
+        if self.record.endpoint and (values or notes[self.record.told :]):
+            if refused := await chirp.send(self.record.endpoint, values, notes[self.record.told :]):
+                self.run.add_gap(f"the starter refused {refused[0]}; run condor_docker_net doctor on the node")
+            self.record.told = len(notes)
+
     async def publish(self) -> None:
         """Send the run's attributes to its starter, which adds them to its next update of the job ad."""
-        if not (endpoint := self.record.endpoint):
-            return
+        if not self.run.state.is_admitted:
+            return await self._publish_staging() if self.run.state.ended is None else None
         own, state, record, failure = self.record, self.run.state, self.run.record(), self.run.state.failure
         printed = self.run.part(AdminHooks).record.printed
         record = replace(record, details={name: record.details[name] for name in record.details if name not in printed})
@@ -109,9 +146,8 @@ class Starter(Part):
         values |= attributes.for_job_ad(record, own.earlier, extra, own.fallback)
         if self._goes_by_collector():
             # Nor may we declare an earlier run's totals this one's, before the access point has replaced them.
-            edited = [*attributes.LIVE_TOTALS, *["DockerNetRun", attributes.RUN_START] * (record.job.run_number > 1)]
+            edited = [*attributes.EDITED, *["DockerNetRun", attributes.RUN_START] * (record.job.run_number > 1)]
             values = {name: value for name, value in values.items() if name not in edited}
         else:
             own.chirped = time.time()
-        if refused := await chirp.send(endpoint, values):
-            self.run.add_gap(f"the starter refused {refused[0]}; run condor_docker_net doctor on the node")
+        return await self._send(values)

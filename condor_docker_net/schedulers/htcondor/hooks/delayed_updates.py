@@ -2,16 +2,20 @@
 
 import contextlib
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ....kernel.system import read_or_empty
 from ....wire import protocol
 from . import ad
 
 
-def send(host: str, port: int, cookie: str, expressions: Mapping[str, str], timeout: float | None) -> list[str]:
-    """Send the attributes to the starter, and return the names that it refused."""
+def send(
+    host: str, port: int, cookie: str, expressions: Mapping[str, str], timeout: float | None, notes: Sequence[str] = ()
+) -> list[str]:
+    """Send the attributes, and lines for the job's log, to the starter. Return the names that it refused."""
     lines = [f"cookie {cookie}\n", *(line(name, text) for name, text in expressions.items())]
+    # The starter takes these only from a job with WantRemoteUpdates, and cuts them at 127 bytes.
+    lines += (f"ulog {_word(''.join(filter(str.isprintable, note[:200])))}\n" for note in notes)
     with socket.create_connection((host, port), timeout) as connection:
         connection.sendall("".join(lines).encode())
         # The starter answers line by line, with a digit or more. Wake us only when all could be there.
@@ -21,12 +25,15 @@ def send(host: str, port: int, cookie: str, expressions: Mapping[str, str], time
     answers = [answer.strip() for answer in received.split(b"\n")[:-1]]
     if len(answers) != len(lines) or answers[0] != b"0":
         raise ConnectionError("the starter ended the chirp session")
-    return [name for name, answer in zip(expressions, answers[1:], strict=True) if answer != b"0"]
+    return [name for name, answer in zip(expressions, answers[1:], strict=False) if answer != b"0"]
 
 
 def line(name: str, expression: str) -> str:
-    word = expression.replace("\\", "\\\\").replace(" ", "\\ ")
-    return f"set_job_attr_delayed {name} {word}\n"
+    return f"set_job_attr_delayed {name} {_word(expression)}\n"
+
+
+def _word(text: str) -> str:
+    return text.replace("\\", "\\\\").replace(" ", "\\ ")
 
 
 def name_gap(chirp_config: bytes, job_ad: bytes, reason: str) -> None:

@@ -9,6 +9,7 @@ from . import docker, finish, prepare, site_hook, wrapper
 from .launch import Launch
 from .site import Site
 
+BEFORE_TRANSFER = site_hook.role_of(protocol.BEFORE_TRANSFER)
 PLANS: dict[str, Callable[[Launch], Awaitable[list[Step]]]] = {
     "prepare": prepare.plan,
     "wrapper": wrapper.plan,
@@ -16,6 +17,7 @@ PLANS: dict[str, Callable[[Launch], Awaitable[list[Step]]]] = {
     "finish": finish.plan,
     "docker": docker.plan,
     **dict.fromkeys(map(site_hook.role_of, protocol.SITE_HOOKS), site_hook.plan),
+    BEFORE_TRANSFER: prepare.plan_before_transfer,
 }
 
 

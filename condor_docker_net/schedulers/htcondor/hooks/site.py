@@ -20,6 +20,9 @@ class Site:
     def runs_on_failure(self) -> bool:
         return self.knob(b"DOCKER_NET_ON_FAILURE").strip(b"\"' \r").lower() == b"run"
 
+    def polices_staging(self) -> bool:
+        return self.knob(b"DOCKER_NET_STAGING").strip(b"\"' \r").lower() == b"police"
+
     def is_trial(self) -> bool:
         return self.knob(b"DOCKER_NET_OPT_IN").strip(b"\"' \r").lower() in (b"true", b"yes", b"on", b"1")
 

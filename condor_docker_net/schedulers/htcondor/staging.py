@@ -1,0 +1,254 @@
+"""Counts, and if the admin wants polices, what the starter and its URL plugins transfer for a job.
+
+Before the first transfer we move the starter into a v2 cgroup of ours, where eBPF programs count and mark its sockets
+and its children's. So it makes no difference whose plugin it runs. The job itself leaves that cgroup as it starts.
+"""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from ... import attributes
+from ...cgroups import parent, placement
+from ...cgroups.layout import STAGING, UNIFIED, cgroups_of
+from ...core import Details, Node, Part, Run, sampler, wait_up_to
+from ...core.parts import Limiter, Tracer, TrafficPolicy, connection_log, sockets
+from ...core.parts.traffic_policy import used_up
+from ...errors import Error, explained
+from ...kernel import processes
+from ...kernel.system import read_small
+from ...network import filter_counters, filters, matches, nftables, socket_counters, staging_rules
+from ...values import DENY_ALL, Policy, Usage
+from .starter import Starter
+
+NOT_COUNTED = "staging was not counted"
+_PATIENCE_SECONDS = 20  # for a starter that does not take the final totals, before the ledger goes on without it
+_POLL_SECONDS, _POLL_SHARE = 0.01, 0.001
+
+
+class Staged:
+    """What has been read of all runs' staging since the daemon started."""
+
+    def __init__(self, node: Node) -> None:
+        self.totals = [0, 0]  # in and out
+
+
+class Staging(Part):
+    name = "staging"
+    is_lifelong = True
+
+    @dataclass
+    class Record:
+        cgroup: str | None = None
+        home: str = "/"  # the starter's own cgroup
+        socket_map: int | None = None
+        traffic: Usage = field(default_factory=Usage)
+        rules: list[str] = field(default_factory=list)  # what it has made in the node's table
+        tally: dict[str, int] = field(default_factory=dict)  # the counters of all its rules so far
+        earlier: dict[str, int] = field(default_factory=dict)  # of those that were flushed or replaced
+        is_done: bool = False
+
+    record: Record
+
+    def __init__(self, run: Run, record: Record) -> None:
+        super().__init__(run, record)
+        self._pid = run.spec.supervisor.pid
+        self._applied: object = None
+        self._is_applying = False
+        self.lingers = bool(record.socket_map) and not record.is_done
+        if self.lingers:
+            self._claim()
+
+    def _claim(self) -> None:
+        self.node.shared(Tracer).claim(
+            [*map(connection_log.key_of_mark, staging_rules.marks(self._pid))], self.run.spec
+        )
+
+    async def begin(self) -> None:
+        """Put the rules in force, and then move the starter. Raises an Error if that cannot be done."""
+        record, layout = self.record, self.node.layout
+        if UNIFIED not in layout.mounts:
+            raise Error("that needs cgroup v2 to be mounted")
+        if not record.cgroup:
+            home = cgroups_of(self._pid)[UNIFIED]
+            # On v2 HTCondor makes the job's cgroup beside the starter's own, so ours must have the same parent.
+            record.home, record.cgroup = (
+                str(home),
+                str((home.parent if layout.is_v2 else home) / STAGING.format(self._pid)),
+            )
+            self.run.save()
+        cgroup = parent.Parent(layout, PurePosixPath(record.cgroup))
+
+        def make() -> int:
+            parent.remove_one(str(cgroup.directory(UNIFIED)))  # an earlier starter may have had this pid
+            counters = sockets.count_in(cgroup)
+            socket_counters.mark(cgroup.directory(UNIFIED), *staging_rules.marks(self._pid))
+            return counters
+
+        with explained(f"cannot move the starter to the cgroup {record.cgroup}"):
+            if not record.socket_map:
+                record.socket_map = await asyncio.to_thread(make)
+                self.run.save()
+            await self.enforce()
+            self._claim()
+            await asyncio.to_thread(placement.put, layout, self._pid, {UNIFIED: record.cgroup})
+        self.lingers = True
+
+    def _terms(self) -> tuple[Policy, dict[str, float]]:
+        """Return what of the run's policy applies to its staging, and the rates by class."""
+        policy = self.run.spec.policy
+        if not policy.polices_staging:
+            return Policy(classes=policy.classes), {}
+        limits = [("", rate) for rate in (policy.ceiling, policy.owner_limit, policy.group_limit)]
+        limits += (*policy.class_rates.items(), *self.node.shared(Limiter).node_limits().items())
+        limits += ((each.traffic_class, each.rate) for each in policy.throttles)
+        rates = {name: min(rate for other, rate in limits if other == name and rate) for name, some in limits if some}
+        egress = (DENY_ALL,) if self.run.spec.mode == "none" else policy.egress
+        return replace(policy, egress=egress, seat=0, lanes=()), rates
+
+    async def enforce(self, *, force: bool = False) -> None:
+        """Make the run's rules anew if they would differ, or if the job has since used some of its quotas."""
+        record, (policy, rates) = self.record, self._terms()
+        is_needed = policy.classes or policy.egress or filters.quotas(policy) or rates
+        if not record.socket_map or not (is_needed or record.rules):
+            return
+        own = self.run.part(TrafficPolicy)
+        if self._applied == (terms := (policy, rates)) and not force:
+            return
+        is_there = self._read_rules()
+        own.record.staged = self._spent(policy)
+        commands, made = staging_rules.render(self._pid, policy, rates, own.used())
+        old = staging_rules.removal(self._pid, record.rules) * is_there
+        try:
+            self._is_applying = True
+            await asyncio.to_thread(nftables.run, (old or staging_rules.frame()) + commands)
+        finally:
+            self._is_applying = False
+        self._applied, record.rules, record.earlier = terms, made, dict(record.tally)
+        self.run.save()
+
+    def _spent(self, policy: Policy) -> dict[str, int]:
+        gone, tally = used_up(policy, self.record.tally), self.record.tally
+        return {
+            key: size if key in gone else tally.get(filters.SPENT + key, 0)
+            for key, size in filters.quotas(policy).items()
+        }
+
+    async def admit(self, description: str) -> None:
+        """The input has arrived. The job gets what is left of its quotas, and the site's hook may have changed them."""
+        self.read()
+        self.run.part(TrafficPolicy).record.staged = self._spent(self._terms()[0])
+        if self.lingers:
+            await self.enforce()
+
+    def _read_rules(self) -> bool:
+        """Read the counters of the run's rules, and return whether it has any."""
+        record, ours = self.record, staging_rules.prefix(self._pid)
+        try:
+            for name in (thing.removeprefix("counter n_") for thing in record.rules if thing.startswith("counter")):
+                counts = filter_counters.single(nftables.NFPROTO_INET, staging_rules.TABLE, name)
+                for unit, count in zip(("", filter_counters.PACKETS), counts, strict=True):
+                    key = name.removeprefix(ours) + unit
+                    record.tally[key] = record.earlier.get(key, 0) + count
+        except FileNotFoundError:
+            return False
+        return bool(record.rules)
+
+    def read(self) -> None:
+        run, record = self.run, self.record
+        if record.socket_map:
+            old, totals = record.traffic, self.node.shared(Staged).totals
+            record.traffic |= socket_counters.traffic(record.socket_map) or Usage()
+            totals[0] += (record.traffic.network_in or 0) - (old.network_in or 0)
+            totals[1] += (record.traffic.network_out or 0) - (old.network_out or 0)
+        if not record.rules or self._is_applying:
+            return
+        if not self._read_rules():
+            run.add_gap("the node's firewall was flushed: for a moment the policy and classes of staging did not apply")
+            run.post("restoring the rules of staging", partial(self.enforce, force=True))
+        policy = self._terms()[0]
+        if record.tally.get(filters.DENIED) and "URL denied" not in run.state.notes:
+            where = matches.first_denied(
+                nftables.NFPROTO_INET, staging_rules.TABLE, staging_rules.prefix(self._pid), policy
+            )
+            run.tell(
+                "URL denied",
+                f"Network: the pool's rules refused a file transfer: {where}",
+                **{attributes.FIRST_DENIED: where},
+            )
+        for suffix, quota in used_up(policy, record.tally).items():
+            text = f"Network: file transfers have used the job's {quota}"
+            run.tell(f"URL quota{suffix}", text, NetworkQuotaExceeded=True, NetworkQuotaUsed=quota)
+
+    def glance(self) -> None:
+        if not self.run.state.is_admitted and self.run.spec.policy.polices_staging:
+            self.read()  # a refused transfer soon ends the starter, through which we tell the job's owner
+
+    def details(self) -> Details:
+        record, policy = self.record, self.run.spec.policy
+        totals = record.traffic.network_in or 0, record.traffic.network_out or 0
+        denied = record.tally.get(filters.DENIED + filter_counters.PACKETS, 0)
+        if not self.lingers | record.is_done or not (self.run.state.is_admitted or any(totals) or denied):
+            return {}
+        details: Details = {"NetworkStagedDeniedPackets": denied} if denied else {}
+        for name, counter, total in zip(attributes.STAGED, (filters.ALL_IN, filters.ALL_OUT), totals, strict=True):
+            shares = filter_counters.by_class(record.tally, counter, policy, total)
+            details |= {name: total} | {f"{name}_{each}": share for each, share in shares.items()}
+        return details
+
+    async def stop(self) -> None:
+        if self.lingers and not self.run.supervisor_gone.is_set():
+            asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up)
+            if filters.quotas(self._terms()[0]):
+                sampler.read(self.run)
+                await self.enforce(force=True)
+
+    def _give_up(self) -> None:
+        if self.lingers and not self.run.reported.is_set():
+            self.run.add_gap(f"{attributes.STAGED[1]} lacks the output: the starter did not answer at the job's end")
+            self._finish()
+
+    def _finish(self) -> None:
+        self.record.is_done, self.lingers, self.run.is_staging_out = True, False, False
+        self.run.save()
+
+    async def linger(self) -> None:
+        """Follow the output. No hook runs after it, so the starter must have each new figure before its last update."""
+        run, began, sent = self.run, time.monotonic(), (self.record.traffic, len(self.run.state.notes))
+        while self.lingers:
+            pause = max(_POLL_SECONDS, _POLL_SHARE * (time.monotonic() - began))
+            is_gone = await wait_up_to(pause, run.supervisor_gone)
+            self.read()
+            if is_gone:
+                return self._finish()
+            if time.time() - (run.state.sampled or 0) >= run.node.settings.update_interval / 3:
+                sampler.after_end(run)
+            if sent != (sent := (self.record.traffic, len(run.state.notes))):
+                run.is_staging_out = True
+                run.part(Starter).publish_soon()
+        return None
+
+    async def release(self) -> None:
+        record = self.record
+        self.node.shared(Tracer).release(self.run.id)
+        if self._read_rules():
+            await asyncio.to_thread(nftables.run, staging_rules.removal(self._pid, record.rules))
+        record.rules = []
+        is_reused = (
+            processes.is_daemon(self._pid, self.run.spec.supervisor_program) and not self.run.spec.supervisor.is_alive
+        )
+        if record.cgroup and not is_reused:
+            mount = self.node.layout.mounts[UNIFIED]
+            await asyncio.to_thread(_dissolve, Path(f"{mount}{record.cgroup}"), Path(f"{mount}{record.home}"))
+
+
+def _dissolve(cgroup: Path, home: Path) -> None:
+    """Remove a cgroup. What the starter has left running goes back to where it would have been without us."""
+    for pid in (read_small(f"{cgroup}/cgroup.procs") or "").split():
+        with contextlib.suppress(OSError):
+            (home / "cgroup.procs").write_text(pid)
+    if failure := parent.remove_one(str(cgroup)):
+        raise Error(f"cannot remove the cgroup {failure}")
