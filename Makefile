@@ -14,7 +14,7 @@ MAIN_PATH := core and not slow
 apt_install = DEBIAN_FRONTEND=noninteractive flock /run/condor_docker_net-sandbox-apt.lock \
     sh -c 'apt-get update && apt-get install --yes --no-install-recommends $(1)'
 
-.PHONY: help demo demo-gridengine test-gridengine test test-unit test-rest test-23 test-node-mode test-all test-real-time test-faults test-vm test-vm-all soak lint docs clean
+.PHONY: help demo demo-gridengine test-gridengine test test-unit test-rest test-23 test-node-mode test-all test-real-time test-rates test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: bench benchmark-accounting benchmark-pool
 .PHONY: packages test-packages
 .NOTPARALLEL:
@@ -53,6 +53,9 @@ test-all: test test-rest test-23 test-node-mode  ## all that needs no virtual ma
 
 test-real-time: $(VENV)/ready  ## the outages and mixed versions at default intervals, with a cut of an hour; CONDOR=23
 	$(PYTEST) --numprocesses 9 --real-time --pool=$(CONDOR) tests/shipping/test_outages.py tests/shipping/test_mixed_versions.py
+
+test-rates: $(VENV)/ready  ## fair shares and a pool-wide total behind 100 Mb/s, at default intervals; needs a quiet machine
+	$(PYTEST) --rates --pool=$(CONDOR) -m rates -s
 
 test-faults: $(VENV)/ready  ## only the crashes and outages, with a short fault run
 	$(SIDE_BY_SIDE) -m faults

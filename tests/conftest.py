@@ -11,7 +11,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("dask_workers", "harness", "headers", "peers", "ways")
+pytest.register_assert_rewrite("control", "dask_workers", "harness", "headers", "peers", "ways")
 
 TESTS = Path(__file__).parent
 POOL_NAME = "DOCKER_NET_SANDBOX_NAME"
@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption("--mode", choices=("nat", "node"), default="nat", help="DOCKER_NET_DEFAULT_MODE in tests/pool")
     parser.addoption("--soak-jobs", type=int, default=24, help="jobs in the fault run")
     parser.addoption("--soak-seed", type=int, default=1, help="seed of the fault run")
+    parser.addoption("--rates", action="store_true", help="also the tests that measure shared rates for minutes")
     parser.addoption("--real-time", action="store_true", help="default intervals in outages, and a cut of an hour")
 
 
@@ -54,6 +55,7 @@ def pytest_itemcollected(item):
 
 def pytest_collection_modifyitems(config, items):
     unfit = {"25": ["vm"], "23": ["vm", "gridengine"], "vm": []}[config.getoption("--pool")]
+    unfit += ["rates"] * (not config.getoption("--rates"))
     elsewhere = [item for item in items if any(map(item.get_closest_marker, unfit))]
     config.hook.pytest_deselected(items=elsewhere)
     items[:] = [item for item in items if item not in elsewhere]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from .. import __version__, paths, schedulers
 from ..cgroups import layout
-from ..core import Core, Node, health
+from ..core import Core, Node, NodeNetwork, health
 from ..core.parts import PARTS
 from ..docker import driver
 from ..errors import Error
@@ -58,6 +58,7 @@ async def _serve(requests: socket.socket, docker: socket.socket, proxy: socket.s
     node, loop = Node(layout.detect(), paths.JOURNAL), asyncio.get_running_loop()
     scheduler = schedulers.load(node)
     core = Core(node, scheduler, (*PARTS, *scheduler.parts))
+    node.shared(NodeNetwork).stages = scheduler.stages
     loop.set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
     loop.set_exception_handler(lambda _, it: node.tasks.report("a callback", it.get("exception") or Error(it)))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):

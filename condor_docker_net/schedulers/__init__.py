@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # the commands that only read a pool's ads must start quickly
         """What the daemon needs of a scheduler, beyond what the core does."""
 
         parts: tuple[type[Part], ...]  # its own, which follow the core's
+        stages: bool  # whether it transfers files for its jobs
 
         def verbs(self, handle: Handle) -> Verbs:
             """Return the verbs of its hooks."""

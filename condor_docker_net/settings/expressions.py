@@ -48,7 +48,7 @@ def _outcomes(tokens: list[str], span: Span) -> Iterator[Span]:
         first = shape.index("?")
         colon = next(n for n in range(first, len(shape)) if shape[: n + 1].count("?") == shape[: n + 1].count(":"))
         cuts = [level[first], level[colon], span.stop]
-    elif len(shape) == 3 and shape[1] == "?:":
+    elif shape[1:2] == ["?:"] and (len(shape) == 3 or shape[2:] == ["(", ")"]):
         cuts = [span.start - 1, level[1], span.stop]
     elif shape == ["(", ")"]:
         cuts = level

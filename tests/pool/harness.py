@@ -370,6 +370,9 @@ class Job:
     def output(self):
         return self.pool.sh(f"cat {self.folder}/out.{self.proc}")
 
+    def log(self):
+        return self.pool.sh(f"cat {self.folder}/log")
+
     def records(self, count=1):
         def probe():
             rows = self.pool.ledger(f"cluster = {self.cluster} AND proc = {self.proc}")
@@ -382,7 +385,8 @@ class Job:
     def journal(self):
         def probe():
             texts = self.pool.attempt("for f in /run/condor_docker_net/journal/*; do cat $f; echo; done").stdout
-            runs = (_flattened(json.loads(line)) for line in texts.splitlines() if line)
+            entries = (json.loads(line) for line in texts.splitlines() if line)
+            runs = (_flattened(entry) for entry in entries if entry["run"].get("is_admitted", True))
             return next((r for r in runs if (r["job"]["cluster"], r["job"]["proc"]) == (self.cluster, self.proc)), None)
 
         return self.pool.wait(f"the run of job {self.id}", probe)

@@ -83,6 +83,8 @@ def test_the_flags_of_version_1_become_a_phase_and_a_verdict(flags, phase, verdi
 
 def test_a_version_2_journal_opens_whole(tmp_path):
     def within(old, new):
+        if isinstance(old, list):
+            return len(old) == len(new) and all(map(within, old, new))
         return all(within(old[key], new[key]) for key in old) if isinstance(old, dict) else old == new
 
     assert within(json.loads(TWO), json.loads(encode(tmp_path, *decode(TWO))))

@@ -67,7 +67,7 @@ def test_knobs_as_people_type_them_are_the_same_as_clean(field, spellings, value
         ("EGRESS", "deny fe80::1%x};flush"),
         ("EGRESS", "block any"),
         ("EGRESS", "deny"),
-        ("CLASSES", "site, outside"),
+        ("CLASSES", "site, any"),
         ("CLASS_SITE", "10.0.0.0/33"),
         ("MTU", "1G"),
         ("MTU", "100"),

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from condor_docker_net.access_point import job_ads, node_records
 from condor_docker_net.access_point.exchange import Exchange, Terms
+from condor_docker_net.access_point.throttle_desk import Desk
 from condor_docker_net.accounting import offers, reports
 from condor_docker_net.accounting.accounts import Accounts
 from condor_docker_net.accounting.ledger import Ledger
@@ -146,9 +147,9 @@ def test_a_record_counts_only_from_the_node_that_had_the_run(tmp_path, accounts)
     assert totals(accounts, 3, 4) == [[1], [2000]] and not deliver(offerer, ledger, accounts)
 
 
-def test_an_ad_counts_only_with_its_nodes_identity(accounts):
+def test_an_ad_counts_only_with_its_nodes_identity(accounts, tmp_path):
     courier = Courier(queued(1), queued(2, RemoteHost="slot1@n2"))
-    exchange = Exchange(Terms("ap", 15, 50, 900), courier, accounts, lambda: 0)
+    exchange = Exchange(Terms("ap", 15, 50, 900), courier, accounts, lambda: 0, Desk(tmp_path / "throttles", tmp_path))
     by_n1 = {"AuthenticatedIdentity": "n1@pool"}
     courier.ads["Machine"] = [{"Machine": "n1"} | by_n1, {"Machine": "n2", "AuthenticatedIdentity": "n2@pool"}]
     rows = [row(1, NetworkIn=5), row(2, NetworkIn=6), row(2, NetworkIn=7, Slot="slot1@n2")]

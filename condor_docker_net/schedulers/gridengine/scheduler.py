@@ -34,6 +34,7 @@ def unsupported(settings: knobs.Settings) -> list[str]:
 
 class GridEngine:
     parts: tuple[type[Part], ...] = (Shepherd,)
+    stages = False
     daemons: tuple[str, ...] = ("sge_qmaster", "sge_execd", "sge_shepherd")
 
     def __init__(self, node: Node) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from ... import paths
-from ...core import Core, Entry, Handle, Node, NodeNetwork, Part, Run, Verbs
+from ...core import Core, Entry, Handle, Node, Part, Run, Verbs
 from ...kernel import processes
 from ...kernel.system import read_or_empty, replace_file, run_program
 from ...settings import config
@@ -19,11 +19,11 @@ _REPORTS_AN_UPDATE = 4  # a report only waits in the starter for its next update
 
 class HTCondor:
     parts: tuple[type[Part], ...] = (Starter, Staging)
+    stages = True
     daemons: tuple[str, ...] = ("condor_master", STARTD, STARTER)
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        node.shared(NodeNetwork).stages = True
 
     def verbs(self, handle: Handle) -> Verbs:
         launch: Verbs = {"launch": (partial(node_verbs.launch, handle), None)}
