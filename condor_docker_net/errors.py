@@ -17,6 +17,7 @@ class Hold(IntEnum):
     ESCAPES_POLICY = 107
     MALFORMED_BANDWIDTH = 108
     MALFORMED_VLAN = 109
+    TRANSFER_REFUSED = 110
 
 
 class Error(Exception):

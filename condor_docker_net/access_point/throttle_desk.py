@@ -18,7 +18,7 @@ from pathlib import Path
 from cattrs import BaseValidationError
 
 from ..errors import Error, explained
-from ..kernel.system import replace_file, run_program
+from ..kernel.system import read_or_empty, replace_file, run_program
 from ..logs import log
 from ..schedulers.htcondor.pool_ads import CONVERTER
 from ..schedulers.htcondor.throttles import MAX_THROTTLES, Rule
@@ -123,13 +123,13 @@ class Desk:
         return None, warnings
 
 
-def ask(folder: Path, schedd: str, rule: Rule, *, lifts: bool) -> list[str]:
+def ask(folder: Path, address_file: str, rule: Rule, *, lifts: bool) -> list[str]:
     """Have the service on this host make a change. Returns its warnings, or raises an Error."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.settimeout(_TIMEOUT_SECONDS)
             connection.connect(str(folder / SOCKET))
-            key = _fetch_key(schedd)
+            key = _fetch_key(address_file)
             connection.sendall(CONVERTER.dumps(Change(key, rule, lifts)).encode() + b"\n")
             failure, warnings = json.loads(connection.makefile("rb").readline())
         except (OSError, ValueError) as error:
@@ -139,7 +139,10 @@ def ask(folder: Path, schedd: str, rule: Rule, *, lifts: bool) -> list[str]:
     return list(warnings)
 
 
-def _fetch_key(schedd: str) -> str:
+def _fetch_key(address_file: str) -> str:
+    """Ask the local schedd by its address, which needs neither the collector nor DNS."""
+    if not (schedd := read_or_empty(address_file).decode(errors="replace").partition("\n")[0]):
+        raise Error("a throttle needs a running schedd")
     try:
         return run_program("condor_fetchlog", "-schedd", schedd, SUBSYSTEM, timeout=_TIMEOUT_SECONDS / 2).strip()
     except Error as error:

@@ -53,14 +53,18 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _access_point() -> tuple[Path, Path, str]:
-    """Return the file of the throttles, the folder of the service's socket, and the schedd's name."""
+    """Return the file of the throttles, the folder of the service's socket, and the schedd's address file."""
     from ..access_point import service, throttle_desk
     from ..settings import config
 
     found = config.load_htcondors()
     if "CONDOR_QACCT_INGEST" not in found.effective.get("DAEMON_LIST", ""):
         raise Error("this host is not set up as an access point; run this where the jobs were submitted")
-    return throttle_desk.book_path(service.plan(found).ledger), Path(found.effective["LOCK"]), found.schedd_name
+    return (
+        throttle_desk.book_path(service.plan(found).ledger),
+        Path(found.effective["LOCK"]),
+        found.effective.get("SCHEDD_ADDRESS_FILE", ""),
+    )
 
 
 def _parsed(parse: Callable[[str], float], text: str) -> float:
@@ -84,8 +88,8 @@ def _change(options: argparse.Namespace, kind: str, text: str, rate: str) -> Non
     except ValueError as error:
         raise Error(str(error)) from None
     rule = throttles.Rule(0, subject, constraint, megabits or 1, options.only or "", options.total, until)
-    _, folder, schedd = _access_point()
-    warnings = throttle_desk.ask(folder, schedd, rule, lifts=not megabits)
+    _, folder, address_file = _access_point()
+    warnings = throttle_desk.ask(folder, address_file, rule, lifts=not megabits)
     scope = f" in class {options.only}" * bool(options.only)
     terms = f"{megabits:g} Mb/s{scope} {'in total' if options.total else 'for each job'}"
     ending = f", until {dates.shown(until)}" if until else ""

@@ -87,7 +87,7 @@ def finish(run: Run) -> None:
         for field, reason in _WHY_MISSING.items():
             if getattr(state.usage, field) is None:
                 run.add_gap(reason)
-    elif not any(gap.startswith((NOT_COUNTED, NOT_STARTED)) for gap in state.gaps):
+    elif not run.is_blank and not any(gap.startswith((NOT_COUNTED, NOT_STARTED)) for gap in state.gaps):
         run.add_gap(f"{NOT_COUNTED}: the job did not start, or did not go through the job wrapper")
 
 

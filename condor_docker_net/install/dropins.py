@@ -178,9 +178,13 @@ SYSTEM_PERIODIC_HOLD_DockerNetRate_SUBCODE = {Hold.MALFORMED_BANDWIDTH:d}
 SYSTEM_PERIODIC_HOLD_DockerNetRate_REASON = "RequestBandwidth is not a number of Mb/s; mend it with condor_qedit"
 
 # So would one that misspells request_bandwidth, since condor_submit takes any word for a resource.
+JOB_TRANSFORM_NAMES = $(JOB_TRANSFORM_NAMES) DockerNetSpelling
+JOB_TRANSFORM_DockerNetSpelling @=end
+  REQUIREMENTS regexp("TARGET[.](?!bandwidth )ba[ndwith_]{{4,9}} >=", unparse(Requirements), "i")
+  SET DockerNetMisspelt true
+@end
 SUBMIT_REQUIREMENT_NAMES = $(SUBMIT_REQUIREMENT_NAMES) DockerNetSpelling
-SUBMIT_REQUIREMENT_DockerNetSpelling = \\
-  !regexp("TARGET[.](?!bandwidth )ba[ndwith_]{{4,9}} >=", unparse(Requirements), "i")
+SUBMIT_REQUIREMENT_DockerNetSpelling = DockerNetMisspelt =!= true
 SUBMIT_REQUIREMENT_DockerNetSpelling_REASON = "No node has that resource; did you mean request_bandwidth?"
 SUBMIT_REQUIREMENT_DockerNetSpelling_IS_WARNING = true
 

@@ -71,7 +71,8 @@ def render(
     denying = [f'counter name "n_{ours}{filters.DENIED}"', *matches.noting_denied(ours) * bool(policy.egress)]
     chains = {
         "reset": ["reject with tcp reset", "reject with icmpx admin-prohibited"],
-        "refuse": [*denying, f"goto {ours}reset"],
+        # TCP repeats the first packet after a second. Until then the starter is there to take our line for the log.
+        "refuse": [*denying, "limit rate 1/day burst 1 packets drop", f"goto {ours}reset"],
         "egress": [
             "ip daddr 127.0.0.0/8 return",
             "ip6 daddr ::1 return",

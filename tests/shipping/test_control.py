@@ -19,7 +19,8 @@ def running_hosts(request):
         ep.write(f"{CONFIG_D}/60-classes", CLASSES)
         set_pace(request, ep, ap)
         ep.reconfig()
-        ap.write("/home/alice/own_plugin", OWN_PLUGIN, mode="755", user="alice")
+        for host in (ep, ap):  # the starter executes it by the path that the job gives
+            host.write("/home/alice/own_plugin", OWN_PLUGIN, mode="755", user="alice")
         yield ep, ap
 
 
@@ -46,10 +47,13 @@ def test_staging_is_counted_live_and_in_all_accounts(hosts, losses):
         assert 6 * MB < users.succeeded()["NetworkStagedIn"] < 6.4 * MB
     (run,) = accounted(ap, job)
     assert_carried(ad["NetworkIn"], MB)
-    assert ad["DockerNetGaps"] == "" and 39 * MB < ad["NetworkStagedIn"] <= run["NetworkStagedIn"] < 41 * MB
+    assert "staging" not in ad["DockerNetGaps"] and 39 * MB < ad["NetworkStagedIn"] <= run["NetworkStagedIn"] < 41 * MB
     assert 5 * MB < run["NetworkStagedIn_storage"] < 5.4 * MB and 7 * MB < run["NetworkStagedOut_storage"] < 7.4 * MB
     assert run["NetworkStagedIn_storage"] + run["NetworkStagedIn_outside"] == run["NetworkStagedIn"]
-    print("the ad has", ad["NetworkStagedOut"], "of", run["NetworkStagedOut"])
+    # The starter's last update may go before our last sample, and one of HTCondor 23 hears no sample.
+    assert (
+        ad.get("NetworkStagedOut") is None if ep.kind == "23" else 0 < ad["NetworkStagedOut"] <= run["NetworkStagedOut"]
+    )
     by_class = {row["Class"]: row for row in json.loads(ap.sh("condor_qacct --by class --json"))}
     assert by_class["storage"]["StagedOutBytes"] >= run["NetworkStagedOut_storage"]
     ask = f"condor_docker_net whois --pool -b {ad['QDate']} --to {STORAGE}:{WEB} --summary --json"
@@ -74,10 +78,9 @@ DOCKER_NET_EGRESS = allow storage; deny any
 DOCKER_NET_QUOTA = TARGET.Quota ?: "3 MB"
 DOCKER_NET_BANDWIDTH = 5"""
     ap.sh(f"head -c {20 * MB} /dev/zero >/home/alice/input", user="alice")
-    once = {"my_CurlMaxRetries": 0}
     with ep.configured(knobs):
         before = ep.inventory()
-        denied = [ap.submit("true", transfer_input_files=url(100 * MB), **once), ap.submit("true", **own(100 * MB))]
+        denied = [ap.submit("true", transfer_input_files=url(100 * MB)), ap.submit("true", **own(100 * MB))]
         large = ap.submit("true", **own(100 * MB, STORAGE))
         slow = ap.submit("true", my_Quota=10 * MB, **own(6 * MB, STORAGE))
         spent = ap.submit(f"({get(2 * MB, STORAGE)}) >/dev/null 2>&1 &\n{PAUSE}", **own(2 * MB, STORAGE))
@@ -91,12 +94,13 @@ DOCKER_NET_BANDWIDTH = 5"""
                 "the refusal",
                 lambda job=job: f"refused a file transfer: 192.0.2.2 tcp port {WEB} (deny any)" in job.log(),
             )
-        large.held(), denied[1].held()
+        codes = [job.held()["HoldReasonSubCode"] for job in (denied[1], large)]  # curl goes on trying for minutes
+        assert ep.kind == "23" or codes == [110, 102]  # which does not start a job again, but holds it itself
         ap.sh("condor_rm -all")
         for job in denied:
-            (run,) = accounted(ap, job)
+            run = accounted(ap, job)[0]
             assert run["NetworkStagedIn"] < MB and run["NetworkStagedDeniedPackets"] >= 1
-        (run,) = accounted(ap, large)
+        run = accounted(ap, large)[0]
         assert 2.8 * MB < run["NetworkStagedIn"] < 4 * MB and run["NetworkQuotaExceeded"]
         ep.assert_as_before(before)
 

@@ -7,6 +7,7 @@ import math
 import secrets
 import time
 from dataclasses import replace
+from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
@@ -61,7 +62,8 @@ async def stage(core: Core, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_con
                 limits = replace(limits, egress=(DENY_ALL,)) if mode == "none" else limits
             limits = node.shared(Orders).applied(limits, asked.job, record.throttles)
             run = core.announce(replace(_bare_spec(node, peer, asked), policy=limits), {Starter.name: record})
-        await run.mailbox.call(run.part(Staging).begin)
+        attempt = f"{asked.job.global_id} {ads.literal(ad, 'NumHolds', int) or 0}"
+        await run.mailbox.call(partial(run.part(Staging).begin, attempt))
     except Error as error:
         if node.settings.staging == "police":
             node.failed_starts.refused[Verdict.HOLD if isinstance(error, BadRequest) else Verdict.REQUEUE] += 1

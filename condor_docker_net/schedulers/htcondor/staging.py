@@ -17,23 +17,27 @@ from ...cgroups.layout import STAGING, UNIFIED, cgroups_of
 from ...core import Details, Node, Part, Run, sampler, wait_up_to
 from ...core.parts import Limiter, Tracer, TrafficPolicy, connection_log, sockets
 from ...core.parts.traffic_policy import used_up
-from ...errors import Error, explained
+from ...errors import BadRequest, Error, Hold, explained
 from ...kernel import processes
 from ...kernel.system import read_small
 from ...network import filter_counters, filters, matches, nftables, socket_counters, staging_rules
+from ...settings.knobs import Settings
 from ...values import DENY_ALL, Policy, Usage
 from .starter import Starter
 
 NOT_COUNTED = "staging was not counted"
+_DENIED, _QUOTA = "URL denied", "URL quota"  # the topics of our notes
+_MAX_REFUSALS = 1000
 _PATIENCE_SECONDS = 20  # for a starter that does not take the final totals, before the ledger goes on without it
 _POLL_SECONDS, _POLL_SHARE = 0.01, 0.001
 
 
 class Staged:
-    """What has been read of all runs' staging since the daemon started."""
+    """What the daemon has seen of all runs' staging since it started."""
 
     def __init__(self, node: Node) -> None:
         self.totals = [0, 0]  # in and out
+        self.refusals: dict[str, tuple[BadRequest, Settings]] = {}  # by attempt, with the knobs that were in force
 
 
 class Staging(Part):
@@ -42,6 +46,7 @@ class Staging(Part):
 
     @dataclass
     class Record:
+        attempt: str = ""
         cgroup: str | None = None
         home: str = "/"  # the starter's own cgroup
         socket_map: int | None = None
@@ -67,11 +72,20 @@ class Staging(Part):
             [*map(connection_log.key_of_mark, staging_rules.marks(self._pid))], self.run.spec
         )
 
-    async def begin(self) -> None:
-        """Put the rules in force, and then move the starter. Raises an Error if that cannot be done."""
+    async def begin(self, attempt: str) -> None:
+        """Put the rules in force, and then move the starter. Raises an Error if that cannot be done.
+
+        `attempt` names the job until it is next held. If the policy has stopped its input before, that is a
+        BadRequest, since HTCondor 25 would start such a job again and again.
+        """
         record, layout = self.record, self.node.layout
         if UNIFIED not in layout.mounts:
             raise Error("that needs cgroup v2 to be mounted")
+        record.attempt = attempt
+        self._note_refusal()  # of this very run, if the starter is trying again
+        refusal, settings = self.node.shared(Staged).refusals.get(attempt, (None, None))
+        if refusal and settings == self.node.settings:
+            raise refusal
         if not record.cgroup:
             home = cgroups_of(self._pid)[UNIFIED]
             # On v2 HTCondor makes the job's cgroup beside the starter's own, so ours must have the same parent.
@@ -96,6 +110,17 @@ class Staging(Part):
             self._claim()
             await asyncio.to_thread(placement.put, layout, self._pid, {UNIFIED: record.cgroup})
         self.lingers = True
+
+    def _note_refusal(self) -> None:
+        """Remember that the policy has stopped a transfer of input, which has then failed."""
+        self.read()
+        refusals = self.node.shared(Staged).refusals
+        for topic, note in self.run.state.notes.items():
+            if topic.startswith((_DENIED, _QUOTA)):
+                code = Hold.TRANSFER_REFUSED if topic == _DENIED else Hold.QUOTA_USED
+                refusals[self.record.attempt] = BadRequest(note.removeprefix("Network: "), code), self.node.settings
+        if len(refusals) > _MAX_REFUSALS:
+            del refusals[next(iter(refusals))]
 
     def _terms(self) -> tuple[Policy, dict[str, float]]:
         """Return what of the run's policy applies to its staging, and the rates by class."""
@@ -170,18 +195,18 @@ class Staging(Part):
             run.add_gap("the node's firewall was flushed: for a moment the policy and classes of staging did not apply")
             run.post("restoring the rules of staging", partial(self.enforce, force=True))
         policy = self._terms()[0]
-        if record.tally.get(filters.DENIED) and "URL denied" not in run.state.notes:
+        if record.tally.get(filters.DENIED) and _DENIED not in run.state.notes:
             where = matches.first_denied(
                 nftables.NFPROTO_INET, staging_rules.TABLE, staging_rules.prefix(self._pid), policy
             )
             run.tell(
-                "URL denied",
+                _DENIED,
                 f"Network: the pool's rules refused a file transfer: {where}",
                 **{attributes.FIRST_DENIED: where},
             )
         for suffix, quota in used_up(policy, record.tally).items():
             text = f"Network: file transfers have used the job's {quota}"
-            run.tell(f"URL quota{suffix}", text, NetworkQuotaExceeded=True, NetworkQuotaUsed=quota)
+            run.tell(_QUOTA + suffix, text, NetworkQuotaExceeded=True, NetworkQuotaUsed=quota)
 
     def glance(self) -> None:
         if not self.run.state.is_admitted and self.run.spec.policy.polices_staging:
@@ -200,6 +225,8 @@ class Staging(Part):
         return details
 
     async def stop(self) -> None:
+        if not self.run.state.is_admitted:
+            self._note_refusal()
         if self.lingers and not self.run.supervisor_gone.is_set():
             asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up)
             if filters.quotas(self._terms()[0]):

@@ -19,6 +19,7 @@ from .pool_ads import schedd_of
 from .route import Route
 
 STARTER, STARTD = "condor_starter", "condor_startd"
+_ANSWERS_DURING_OUTPUT_SINCE = (25, 4)  # an earlier starter reads no chirp request while it sends the output
 
 
 class Starter(Part):
@@ -120,6 +121,9 @@ class Starter(Part):
         await self._send({**values, **self.run.state.findings})
 
     async def _send(self, values: Mapping[str, attributes.Value]) -> None:
+        if self.run.state.ended is not None and self.node.config.version < _ANSWERS_DURING_OUTPUT_SINCE:
+            # It will not hear of the output, and undefined is better than a figure that lacks it.
+            values = {name: None if attributes.STAGED[1] in name else value for name, value in values.items()}
         notes = list(self.run.state.notes.values())
         if self.record.endpoint and (values or notes[self.record.told :]):
             if refused := await chirp.send(self.record.endpoint, values, notes[self.record.told :]):
