@@ -6,7 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
-from . import accuracy, crowd, pool, starting
+from . import accuracy, crowd, pool, sharing, starting
 
 PARTS = {
     "path": starting.path,
@@ -16,6 +16,8 @@ PARTS = {
     "accuracy": accuracy.compare,
     "modes": crowd.modes,
     "crowd": crowd.watching,
+    "priority": sharing.priority,
+    "sharing": sharing.cost,
     "scale": crowd.scale,  # last, as it leaves the node full
 }
 

@@ -45,7 +45,7 @@ print(time.perf_counter() - began)
 """
 
 
-def _speeds(places: dict[str, str], label: str) -> dict[str, float]:
+def speeds(places: dict[str, str], label: str) -> dict[str, float]:
     """The same two programs, started in each place's namespace, on one core and with the far end on the other."""
     seen: dict[tuple[str, str], list[float]] = defaultdict(list)
     sh("for pid in $(ip netns pids far); do taskset -ap 2 $pid; done")
@@ -59,7 +59,7 @@ def _speeds(places: dict[str, str], label: str) -> dict[str, float]:
     return {f"{unit} {name}": tell(f"TCP {label}: {name}", seen[unit, name], unit) for unit, name in sorted(seen)}
 
 
-def _share_of_core(
+def share_of_core(
     processes: Callable[[], Sequence[psutil.Process]], each: Callable[[], float] = float, windows: int = WINDOWS
 ) -> list[float]:
     """In per cent. `each` does what is due once an interval, and returns the CPU time of programs that ended."""
@@ -95,11 +95,11 @@ def modes() -> None:
         with pool.arm(name):
             Jobs("sleep 3600").started()
         (places[name],) = set(sh("ls /run/condor_docker_net/netns/*").split()) - set(places.values())
-    _speeds(places, "alone")
+    speeds(places, "alone")
     with pool.arm("node mode"):
         Jobs("exec busybox nc -ll -p 0 -e true", CROWD - 1).started()
     time.sleep(INTERVAL)
-    tell(f"the daemon with {CROWD} jobs that listen", _share_of_core(lambda: [pool.daemon()]), "% of a core")
+    tell(f"the daemon with {CROWD} jobs that listen", share_of_core(lambda: [pool.daemon()]), "% of a core")
     for name, namespace in places.items():
         seconds = float(sh(f"nsenter --net={namespace} {sys.executable} -", _SHORT_CONNECTIONS))
         print(f"  {'20,000 short connections to one server among them: ' + name:62} {seconds:.1f} s")
@@ -113,10 +113,10 @@ def watching() -> None:
     (namespace,) = sh("ls /run/condor_docker_net/netns/*").split()
     container = sh("docker inspect -f '{{.State.Pid}}' $(docker run -d --name peer sandbox/busybox sleep 3600)")
     places = {"the host": "/proc/1/ns/net", "Docker's bridge": f"/proc/{container.strip()}/ns/net", "ours": namespace}
-    alone = _speeds(places, "alone")
+    alone = speeds(places, "alone")
     Jobs(TRICKLE, CROWD - 1).started()
     began = time.monotonic()
-    crowded = _speeds(places, f"among {CROWD} jobs")
+    crowded = speeds(places, f"among {CROWD} jobs")
     sh("docker rm -f peer")
     for label, seen in (("alone", alone), ("in the crowd", crowded)):
         ratio(f"time for a byte {label}, beside Docker's bridge", seen["Gb/s Docker's bridge"] / seen["Gb/s ours"], 1)
@@ -129,13 +129,13 @@ def watching() -> None:
     command = [f"{PEERS}/prmon/bin/prmon", "-i", str(INTERVAL), "-p"]
     prmons = [subprocess.Popen([*command, pid], cwd=tempfile.mkdtemp(), stdout=subprocess.DEVNULL) for pid in pids]
     time.sleep(5)
-    prmon = tell(f"prmon on {len(prmons)} jobs", _share_of_core(lambda: _named("prmon")), "% of a core")
+    prmon = tell(f"prmon on {len(prmons)} jobs", share_of_core(lambda: _named("prmon")), "% of a core")
     for child in prmons:
         child.kill()
         child.wait()
     time.sleep(max(began + SETTLED_SECONDS - time.monotonic(), 0))
     children = _children_seconds(pool.daemon())
-    shares = _share_of_core(lambda: [pool.daemon()], windows=CYCLE)
+    shares = share_of_core(lambda: [pool.daemon()], windows=CYCLE)
     tell(f"the daemon with {CROWD} jobs", shares, "% of a core")
     ours = statistics.mean(shares) + 100 * (_children_seconds(pool.daemon()) - children) / (CYCLE * INTERVAL)
     print(f"  {'its mean, with the programs that it ran':62} {ours:.2f} % of a core")
@@ -144,7 +144,7 @@ def watching() -> None:
     pool.settle()
 
     sh(f"seq {CROWD} | xargs -P4 -I% docker run -d --name peer% sandbox/busybox sleep 3600")
-    engine = _share_of_core(lambda: _named("dockerd", "containerd"), _docker_stats)
+    engine = share_of_core(lambda: _named("dockerd", "containerd"), _docker_stats)
     stats = tell(f"docker stats on {CROWD} containers, with dockerd and shims", engine, "% of a core")
     sh("docker ps -q | xargs -P4 -n20 docker rm -f")
     ratio("the daemon beside the cheaper of those", ours / min(prmon, stats), 0.2)
@@ -157,7 +157,7 @@ def scale() -> None:
     daemon, running, first = pool.new_daemon(), 0, None
 
     def idle() -> float:
-        return _share_of_core(lambda: [daemon], windows=1)[0] / 100
+        return share_of_core(lambda: [daemon], windows=1)[0] / 100
 
     Jobs("", BATCH).span()
     for crowd in (0, CROWD, pool.SLOTS - BATCH):

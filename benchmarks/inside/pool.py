@@ -91,7 +91,7 @@ def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
 class Jobs:
     mode = "nat"
 
-    def __init__(self, script: str, count: int = 1, docker: bool = False, cpus: int = 1) -> None:
+    def __init__(self, script: str, count: int = 1, docker: bool = False, cpus: int = 1, more: str = "") -> None:
         self.count = count
         self.folder = Path(f"/home/alice/bench{next(_numbers)}")
         self.folder.mkdir()
@@ -100,7 +100,7 @@ class Jobs:
             "executable = job.sh\nshould_transfer_files = yes\nlog = log\nrequest_memory = 128\nrequest_disk = 1024\n"
             + "universe = docker\ndocker_image = sandbox/busybox\n" * docker
             + f'+BenchmarkMode = "{self.mode}"\n'
-            + f"request_cpus = {cpus}\nqueue {count}\n"
+            + f"{more}\nrequest_cpus = {cpus}\nqueue {count}\n"
         )
         submit = "chmod +x job.sh; chown -R alice .; runuser -u alice -- condor_submit -terse job.sub"
         self.cluster = int(sh(f"cd {self.folder}; {submit}").split(".")[0])

@@ -47,8 +47,14 @@ def ask(ledger: Path, question: Question) -> Answer:
 
 def of_connections(connections: Iterable[Connection], ends: Mapping[str, float], question: Question) -> list[Match]:
     """Return the matches, given the ends of the runs that are over. conntrack keeps a connection after its job."""
-    alive = (one for one in connections if ends.get(one.run_id, question.begin) >= question.begin)
-    return [_of_connection(one, ends.get(one.run_id)) for one in alive]
+    timed = ((one, None if _is_output(one, ends) else ends.get(one.run_id)) for one in connections)
+    return [_of_connection(one, end) for one, end in timed if end is None or end >= question.begin]
+
+
+def _is_output(connection: Connection, ends: Mapping[str, float]) -> bool:
+    """Return whether the node itself opened a connection, which is then not translated, after the job's end."""
+    _, inbound, job_address, _, address, *_ = connection.ends
+    return not inbound and job_address == address and connection.opened >= int(ends.get(connection.run_id, 0))
 
 
 def summary(matches: Iterable[Match]) -> list[Match]:

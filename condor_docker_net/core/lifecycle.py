@@ -75,14 +75,14 @@ class Core(Runs):
         return run
 
     async def _widen(self, run: Run, admission: Admission, failed_starts: int) -> None:
-        """Admit a run that was announced. It keeps its id and its start, and is sampled again once it is let in."""
+        """Admit a run that was announced. It keeps its id, and is sampled again once it is let in."""
 
         def become(spec: RunSpec, is_admitted: bool) -> None:
             state.spec, state.is_admitted = spec, is_admitted
             run.equip(admission.records)
 
         state, before = run.state, run.spec
-        become(replace(admission.spec, id=before.id, started=before.started), True)
+        become(replace(admission.spec, id=before.id), True)
         await self._reserve(run, admission.description, undo=partial(become, before, False))
         state.failed_starts, state.gaps = failed_starts, [*state.gaps, *admission.gaps]
         run.sampled_since = None if run.spec.mode else time.monotonic()

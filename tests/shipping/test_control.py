@@ -56,8 +56,9 @@ def test_staging_is_counted_live_and_in_all_accounts(hosts, losses):
     )
     by_class = {row["Class"]: row for row in json.loads(ap.sh("condor_qacct --by class --json"))}
     assert by_class["storage"]["StagedOutBytes"] >= run["NetworkStagedOut_storage"]
-    ask = f"condor_docker_net whois --pool -b {ad['QDate']} --to {STORAGE}:{WEB} --summary --json"
-    ask = ask.replace(str(ad["QDate"]), f"'{time.strftime('%F %T', time.gmtime(ad['QDate']))}'")
+    (record,) = ep.ledger(f"cluster = {job.cluster}")
+    after_the_job = time.strftime("%F %T", time.gmtime(record["ended"] + 3))
+    ask = f"condor_docker_net whois --pool --at '{after_the_job}' --to {STORAGE}:{WEB} --summary --json"
     ap.wait(
         "whois",
         lambda: [
