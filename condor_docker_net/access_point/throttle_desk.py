@@ -27,6 +27,7 @@ SUBSYSTEM = "DOCKERNETTHROTTLE"  # condor_fetchlog fetches the file in the knob 
 KEY_FILE, SOCKET = "DockerNetThrottleKey", "DockerNetThrottle.sock"  # in LOCK
 _KEY_SECONDS = 60
 _TIMEOUT_SECONDS = 30
+_MAX_THREADS = 64
 _MAX_REQUEST = 1 << 14
 VERSION = 1
 
@@ -96,9 +97,13 @@ class Desk:
                         json.dumps(desk._answer(self.rfile.readline(_MAX_REQUEST), check)).encode() + b"\n"
                     )
 
+        class Server(socketserver.ThreadingUnixStreamServer):
+            def verify_request(self, request: object, client_address: object) -> bool:
+                return threading.active_count() < _MAX_THREADS  # any user may connect
+
         with explained(f"cannot take throttles on {self._folder / SOCKET}"):
             (self._folder / SOCKET).unlink(missing_ok=True)
-            with socketserver.ThreadingUnixStreamServer(str(self._folder / SOCKET), Handler) as server:
+            with Server(str(self._folder / SOCKET), Handler) as server:
                 (self._folder / SOCKET).chmod(0o666)
                 server.daemon_threads, server.timeout, renewed = True, _KEY_SECONDS, -float("inf")
                 while True:

@@ -25,6 +25,7 @@ BY_ACCOUNT = {
     "NetworkQuotaExceeded": ("quota_exceeded_runs", "Runs that a quota has cut off", False),
 }
 
+_MAX_SERIES = 5000
 Key = tuple[str, str, str, str]  # the counter, the owner, the group and the class
 
 
@@ -49,10 +50,13 @@ class Tallies:
     def add(self, run: Run) -> None:
         """Add what a run has used since it was last added."""
         job, seen = run.spec.job, self._seen.setdefault(run.id, {})
+        account = job.owner, job.accounting_group.lower()
+        if len(self.sums) >= _MAX_SERIES and ("Drops", *account, "") not in self.sums:  # users can invent groups
+            account = job.owner, "(other)"
         for name, traffic_class, value in _figures(run):
             old = seen.get(key := f"{name} {traffic_class}", 0)
             seen[key] = max(value, old)
-            self.sums.update({(name, job.owner, job.accounting_group.lower(), traffic_class): seen[key] - old})
+            self.sums.update({(name, *account, traffic_class): seen[key] - old})
 
     def keep(self, runs: Iterable[Run]) -> None:
         """Add these runs, forget all others, and save the sums."""

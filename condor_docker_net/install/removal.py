@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .. import paths
-from ..access_point import service
+from ..access_point import service, throttle_desk
 from ..accounting import exports
 from ..accounting.ledger import Ledger
 from ..docker import engine
@@ -52,7 +52,9 @@ def _ingest_paths(this: Host) -> list[Path]:
     if not this.config.effective:
         return []
     logs = Path(this.config.effective.get("LOG", "/nonexistent")).glob(f"{service.LOG_NAME}*")
-    return [*logs, service.problems_file(this.config), service.warnings_file(this.config), _epochs(this)]
+    findings = [service.problems_file(this.config), service.warnings_file(this.config)]
+    desk = (findings[0].with_name(name) for name in (throttle_desk.KEY_FILE, throttle_desk.SOCKET))
+    return [*logs, *findings, *desk, _epochs(this)]
 
 
 def _epochs(this: Host) -> Path:

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..errors import Error
 from ..kernel.system import PATH, run_program
+from . import staging_rules
 from .links import PREFIX
 
 Network = IPv4Network | IPv6Network
@@ -99,7 +100,7 @@ def read() -> tuple[list[BaseChain], list[str]]:
     """Return the node's output chains, and the complaints of the programs that failed. Needs root."""
     chains: list[BaseChain] = []
     complaints = []
-    seen: set[tuple[str, str]] = set()
+    seen = {("inet", staging_rules.TABLE)}  # which is ours
 
     def output(*argv: str) -> str:
         try:

@@ -20,6 +20,7 @@ _MAJOR = 0x6364  # the priority stays on the packet, and must mean nothing to a 
 _FIRST_INNER = (MAX_SEAT + 1) * (MAX_LANES + 1)
 _MTU = 65535
 _BURST_SECONDS, _QUEUE_SECONDS = 0.02, 0.05
+_SAVED_SECONDS = 0.2  # of its own rate, with which a job makes up for one of TCP's pauses
 _LARGEST_PACKET = 72_000  # the kernel's 64 kB, with the headers that they would have on the wire
 
 
@@ -85,7 +86,10 @@ class Tree:
             if minor in kept and old[minor][1] == rates:
                 continue
             parent = class_id(numbers[path[:-1]] if path else 0)
-            bursts = _bytes(rates.own, _BURST_SECONDS, 3200), _bytes(rates.ceiling, _BURST_SECONDS, _LARGEST_PACKET)
+            bursts = (
+                _bytes(rates.own, _SAVED_SECONDS if path else _BURST_SECONDS, 3200),
+                _bytes(rates.ceiling, _BURST_SECONDS, _LARGEST_PACKET),
+            )
             yield (
                 f"class {'change' if minor in kept else 'add'} {device} parent {parent} classid {class_id(minor)} htb "
                 f"rate {round(rates.own * 10**6)}bit ceil {round(rates.ceiling * 10**6)}bit "

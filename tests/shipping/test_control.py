@@ -30,6 +30,7 @@ def own(count, host="192.0.2.2"):
 
 def test_staging_is_counted_live_and_in_all_accounts(hosts, losses):
     ep, ap = hosts
+    assert "staging" not in ep.sh("condor_docker_net doctor")  # its rules are not the site's
     ap.sh(f"head -c {4 * MB} /dev/zero >/home/alice/input", user="alice")
     files = {"transfer_input_files": f"{url(30 * MB)}, {url(5 * MB, STORAGE)}, /home/alice/input"}
     files |= {"transfer_output_files": "result", "transfer_output_remaps": f'"result = {url(0, STORAGE)}"'}

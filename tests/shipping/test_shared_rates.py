@@ -75,6 +75,7 @@ def test_a_total_holds_over_two_execute_points_and_follows_the_demand(hosts, los
     ap.sh("mount --move /var/far/cgroup /sys/fs/cgroup; ip route add default via 192.0.2.1")
     ap.sh("condor_docker_net setup; sandbox-service stop condor; sandbox-service start condor")
     ap.wait("the service", lambda: not ap.attempt(f"{THROTTLE} --owner bob 40 --total").returncode)
+    ep.sh("condor_reconfig -startd")  # or the new collector hears of it only after five minutes
     with ep.server("192.0.2.1", 5001):
         near = ap.submit(greedy(), user="bob", count=3, requirements='Machine == "pool"')
         far = ap.submit(greedy("192.0.2.1"), user="bob", requirements='Machine == "far"')

@@ -68,7 +68,9 @@ class Orders:
                 run.post("throttling a job", partial(self._change, run))
 
     def _for(self, run: Run) -> Policy:
-        return self.applied(run.spec.policy, run.spec.job, run.part(Starter).record.throttles)
+        """A run stays under a throttle that it has once met, so that a schedd's restart does not lift it."""
+        met = [*run.part(Starter).record.throttles, *(each.name for each in run.spec.policy.throttles)]
+        return self.applied(run.spec.policy, run.spec.job, met)
 
     async def _change(self, run: Run) -> None:
         policy = self._for(run)

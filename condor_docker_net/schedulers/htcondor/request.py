@@ -11,7 +11,7 @@ from ...settings.ads import MAX_TEXT, T, evaluate, is_name, literal
 from ...values import VANILLA_UNIVERSE, Job, Usage
 
 MAX_SERVICES = 16
-MAX_STALE = 40
+MAX_STALE = 80
 
 
 @dataclass(frozen=True)
