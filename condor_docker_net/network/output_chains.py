@@ -100,7 +100,7 @@ def read() -> tuple[list[BaseChain], list[str]]:
     """Return the node's output chains, and the complaints of the programs that failed. Needs root."""
     chains: list[BaseChain] = []
     complaints = []
-    seen = {("inet", staging_rules.TABLE)}  # which is ours
+    seen: set[tuple[str, str]] = set()
 
     def output(*argv: str) -> str:
         try:
@@ -185,7 +185,7 @@ def from_nft(ruleset: str, listing: str, seen: Container[tuple[str, str]] = ()) 
     dormant = {(each["family"], each["name"]) for each in objects("table") if "dormant" in each.get("flags", ())}
     for each in objects("chain"):
         place = each["family"], each["table"]
-        is_skipped = place in dormant or (place in seen and each["name"] == "OUTPUT")
+        is_skipped = place in dormant or (place in seen and each["name"] == "OUTPUT") or place[1] == staging_rules.TABLE
         if each.get("hook") == "output" and each["family"] in ("ip", "ip6", "inet") and not is_skipped:
             policy = each.get("policy", "accept")
             last = SiteRule(f"nft {' '.join(place)} {each['name']}: policy {policy}", ANYTHING, _VERDICTS[policy])

@@ -28,7 +28,7 @@ def frame() -> str:
     """Return the commands that make the table, and leave the runs' chains in it as they are."""
     output = [
         f"meta mark & {_MASK} != {_MARK} accept",
-        "ct mark set meta mark",
+        "oif != lo ct mark set meta mark",
         "meta mark vmap @sent",
         "meta mark set 0",
     ]

@@ -28,7 +28,7 @@ from .starter import Starter
 NOT_COUNTED = "staging was not counted"
 _DENIED, _QUOTA = "URL denied", "URL quota"  # the topics of our notes
 _MAX_REFUSALS = 1000
-_PATIENCE_SECONDS = 20  # for a starter that does not take the final totals, before the ledger goes on without it
+_PATIENCE_SECONDS = 20  # for a starter that has stalled, before the ledger goes on without it
 _POLL_SECONDS, _POLL_SHARE = 0.01, 0.001
 
 
@@ -228,35 +228,42 @@ class Staging(Part):
         if not self.run.state.is_admitted:
             self._note_refusal()
         if self.lingers and not self.run.supervisor_gone.is_set():
-            asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._give_up)
+            asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, partial(self._give_up, if_unreported=True))
             if filters.quotas(self._terms()[0]):
                 sampler.read(self.run)
                 await self.enforce(force=True)
 
-    def _give_up(self) -> None:
-        if self.lingers and not self.run.reported.is_set():
-            self.run.add_gap(f"{attributes.STAGED[1]} lacks the output: the starter did not answer at the job's end")
+    def _give_up(self, *, if_unreported: bool = False) -> None:
+        if self.lingers and not (if_unreported and self.run.reported.is_set()):
+            self.run.add_gap(f"{attributes.STAGED[1]} lacks any later output: the starter stalled at the job's end")
             self._finish()
 
     def _finish(self) -> None:
         self.record.is_done, self.lingers, self.run.is_staging_out = True, False, False
         self.run.save()
 
+    def _is_sending(self) -> bool:
+        """Return whether output is under way, or waits its turn. The starter then has a child, or does not answer."""
+        members = read_small(f"{self.node.layout.mounts[UNIFIED]}{self.record.cgroup}/cgroup.procs") or ""
+        return len(members.split()) > 1 or self.run.part(Starter).is_deaf
+
     async def linger(self) -> None:
         """Follow the output. No hook runs after it, so the starter must have each new figure before its last update."""
-        run, began, sent = self.run, time.monotonic(), (self.record.traffic, len(self.run.state.notes))
+        run, sent = self.run, (self.record.traffic, len(self.run.state.notes))
+        began = moved = time.monotonic()
         while self.lingers:
             pause = max(_POLL_SECONDS, _POLL_SHARE * (time.monotonic() - began))
             is_gone = await wait_up_to(pause, run.supervisor_gone)
             self.read()
-            if is_gone:
-                return self._finish()
             if time.time() - (run.state.sampled or 0) >= run.node.settings.update_interval / 3:
                 sampler.after_end(run)
-            if sent != (sent := (self.record.traffic, len(run.state.notes))):
-                run.is_staging_out = True
+            if is_gone:
+                self._finish()
+            elif sent != (sent := (self.record.traffic, len(run.state.notes))):
+                run.is_staging_out, moved = True, time.monotonic()
                 run.part(Starter).publish_soon()
-        return None
+            elif time.monotonic() - moved > _PATIENCE_SECONDS and not self._is_sending():
+                self._give_up()  # it may be waiting for its access point, for hours
 
     async def release(self) -> None:
         record = self.record

@@ -98,6 +98,11 @@ class Starter(Part):
             self._goes_by_collector() and chirped is not None and route.has_arrived(self._schedd, chirped, time.time())
         )
 
+    @property
+    def is_deaf(self) -> bool:
+        """Whether the starter has not yet answered the last report of `publish_soon`."""
+        return bool(self._sender and not self._sender.done())
+
     def publish_soon(self) -> None:
         """After the final report, send the figures of staging again, one report at a time."""
 
@@ -108,7 +113,7 @@ class Starter(Part):
                     await self._publish_staging()
 
         self._is_due = True
-        if not self._sender or self._sender.done():
+        if not self.is_deaf:
             self._sender = self.node.tasks.spawn("reporting a job's output", send())
 
     async def _publish_staging(self) -> None:
