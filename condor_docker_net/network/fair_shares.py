@@ -15,6 +15,7 @@ UNLIMITED = 10.0**6  # Mb/s, like all rates here
 LEAST = 0.008
 _ASSIGNED = 0.95  # of a share. The rest is there at once for a job that begins to send.
 _ROOM_TO_GROW = 1.2
+_CLAIMED = 2  # a lane that wants more has so many times its use kept from the others, up to its share
 _STEP = 1.05  # uses are rounded up to its powers, so that a steady load changes nothing
 
 Key = TypeVar("Key", bound=tuple[str, ...])
@@ -37,6 +38,11 @@ class Cap:
     lanes: Collection[Lane]
 
 
+class Load(NamedTuple):
+    use: float = LEAST  # in the last second
+    is_hungry: bool = False  # it was held back, and would take more
+
+
 class Rates(NamedTuple):
     own: float
     ceiling: float
@@ -50,8 +56,7 @@ class Plan:
     held_by: dict[Lane, str]  # the cap that keeps a lane below its demand
 
 
-def demand(use: float) -> float:
-    """Return the demand of a lane that nothing holds back."""
+def rounded(use: float) -> float:
     return float(_STEP ** math.ceil(math.log(use, _STEP))) if use > LEAST else LEAST
 
 
@@ -104,28 +109,36 @@ def path(lane: Lane, on_top: Collection[str]) -> Path:
     return (lane.traffic_class if lane.traffic_class in on_top else "", *lane)
 
 
+def demands_of(loads: Mapping[Lane, Load]) -> dict[Lane, float]:
+    return {lane: UNLIMITED if load.is_hungry else load.use for lane, load in loads.items()}
+
+
 def plan(
-    demands: Mapping[Lane, float], guarantees: Mapping[str, float], caps: Sequence[Cap], on_top: Collection[str]
+    loads: Mapping[Lane, Load], guarantees: Mapping[str, float], caps: Sequence[Cap], on_top: Collection[str]
 ) -> Plan:
-    """Return the rates of all classes in the tree. A lane that is held back demands UNLIMITED."""
+    """Return the rates of all classes in the tree."""
+    demands = demands_of(loads)
     promised = promises(demands, guarantees)
     fair, held_by = allocate(demands, promised, caps)
     padded = {lane: min(wanted * _ROOM_TO_GROW, UNLIMITED) for lane, wanted in demands.items()}
     roomy = reserved = allocate(padded, promised, caps)[0]
     if promised:  # a request is kept free even while it is idle
         reserved = allocate({lane: max(padded[lane], promised.get(lane, 0)) for lane in padded}, promised, caps)[0]
+    # If the others borrowed all that a lane leaves, the link would stay full, and its sender might never speed up.
+    claims = {
+        lane: max(load.use, min(_CLAIMED * load.use, UNLIMITED if load.is_hungry else promised.get(lane, 0)))
+        for lane, load in loads.items()
+    }
+    allowed, crowded = allocate(claims, promised, caps)
     paths = {lane: path(lane, on_top) for lane in demands}
     ceilings = _ceilings(paths, roomy, caps)
     tree = {node: Rates(LEAST, max(ceiling, LEAST)) for node, ceiling in ceilings.items()}
     tree[()] = Rates(ceilings[()], ceilings[()])
-    largest = max((fair[lane] for lane in held_by), default=0)
     for lane, node in paths.items():
         sure = min(promised.get(lane, 0), reserved[lane])
-        own, ceiling = max(sure + _ASSIGNED * (reserved[lane] - sure), LEAST), ceilings[node]
-        # Where much is lent, a lane with a small share must not borrow as much as one with a large share.
-        if lane in held_by and 1.1 * reserved[lane] < fair[lane] < 0.9 * largest:
-            ceiling = min(ceiling, 1.02 * fair[lane])
-        tree[node] = Rates(own, max(ceiling, own), demands[lane] == UNLIMITED)
+        own = max(sure + _ASSIGNED * (reserved[lane] - sure), LEAST)
+        ceiling = min(ceilings[node], allowed[lane] if lane in crowded else UNLIMITED)
+        tree[node] = Rates(own, max(ceiling, own), loads[lane].is_hungry)
     return Plan(tree, fair, held_by)
 
 

@@ -19,8 +19,8 @@ MAX_SEAT = 2047
 _MAJOR = 0x6364  # the priority stays on the packet, and must mean nothing to a queue of the site's
 _FIRST_INNER = (MAX_SEAT + 1) * (MAX_LANES + 1)
 _MTU = 65535
+# With longer bursts BBR overrates its share, and fills the queue of the real bottleneck.
 _BURST_SECONDS, _QUEUE_SECONDS = 0.02, 0.05
-_SAVED_SECONDS = 0.2  # of its own rate, with which a job makes up for one of TCP's pauses
 _LARGEST_PACKET = 72_000  # the kernel's 64 kB, with the headers that they would have on the wire
 
 
@@ -87,7 +87,7 @@ class Tree:
                 continue
             parent = class_id(numbers[path[:-1]] if path else 0)
             bursts = (
-                _bytes(rates.own, _SAVED_SECONDS if path else _BURST_SECONDS, 3200),
+                _bytes(rates.own, _BURST_SECONDS, 3200),
                 _bytes(rates.ceiling, _BURST_SECONDS, _LARGEST_PACKET),
             )
             yield (

@@ -12,7 +12,7 @@ from condor_docker_net.access_point.throttle_desk import Book, Change
 from condor_docker_net.cli import explain
 from condor_docker_net.errors import BadPolicy, BadRequest, Error
 from condor_docker_net.network import fair_shares, matches
-from condor_docker_net.network.fair_shares import LEAST, UNLIMITED, Cap, Lane
+from condor_docker_net.network.fair_shares import LEAST, UNLIMITED, Cap, Lane, Load
 from condor_docker_net.schedulers.htcondor import pool_ads, throttles
 from condor_docker_net.schedulers.htcondor.throttles import Common, NodeOrders, Rule
 from condor_docker_net.settings import ads, knobs, parsers, policy
@@ -30,9 +30,24 @@ def decide(ad="", **values):
     return policy.decide(settings, SLOT, ads.parse(ad.replace("; ", "\n").encode()))
 
 
+def loads(demands, use=1000):
+    return {lane: Load(min(rate, use), rate == UNLIMITED) for lane, rate in demands.items()}
+
+
+def test_a_lane_that_wants_more_has_room_that_others_cannot_borrow_and_a_trickle_takes_none():
+    def ceiling_of_other(load, request=0):
+        one, other = (Lane("", name, name, "") for name in "ab")
+        found = fair_shares.plan({one: load, other: Load(90, True)}, {"a": request}, [Cap("", 100, [one, other])], ())
+        return round(found.tree[fair_shares.path(other, ())].ceiling)
+
+    assert [ceiling_of_other(Load(use, True)) for use in (0.01, 10, 40)] == [100, 80, 50]
+    assert [ceiling_of_other(Load(use)) for use in (0.01, 10, 40)] == [100, 90, 60]
+    assert [ceiling_of_other(Load(use), request=70) for use in (0.01, 10, 40)] == [100, 80, 30]
+
+
 def shares(limit, demands, guarantees=()):
     lanes = {Lane(*name.split("/"), ""): demand for name, demand in demands.items()}
-    found = fair_shares.plan(lanes, dict(guarantees), [Cap("node", limit, list(lanes))], ())
+    found = fair_shares.plan(loads(lanes), dict(guarantees), [Cap("node", limit, list(lanes))], ())
     return [round(share, 1) for share in found.shares.values()]
 
 
@@ -61,7 +76,7 @@ def test_whatever_the_jobs_do_next_the_tree_keeps_every_cap(demands, data):
     caps = data.draw(st.lists(st.builds(Cap, st.just("cap"), RATES, lanes), max_size=5))
     guarantees = data.draw(st.dictionaries(st.sampled_from("01234567"), RATES))
     on_top = data.draw(st.sampled_from([(), ("site",)]))
-    tree = fair_shares.plan(demands, guarantees, caps, on_top).tree
+    tree = fair_shares.plan(loads(demands), guarantees, caps, on_top).tree
     for cap in caps:
         leaves = {fair_shares.path(lane, on_top) for lane in cap.lanes}
 

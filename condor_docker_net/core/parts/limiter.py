@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...errors import CannotServe, Error
 from ...network import fair_shares, links, queue_counters, shared_queues
-from ...network.fair_shares import LEAST, UNLIMITED, Cap, Lane, Plan
+from ...network.fair_shares import LEAST, UNLIMITED, Cap, Lane, Load, Plan
 from ...network.queue_counters import Counts
 from ...values import Policy, Throttle
 from .. import Node, NodeNetwork, Run
@@ -49,9 +49,10 @@ class Limiter:
     def __init__(self, node: Node) -> None:
         self.members: dict[str, Member] = {}  # by run id
         self.allowances: dict[str, tuple[float, float]] = {}  # this node's part of each total throttle, in and out
-        self._node, self._lock = node, asyncio.Lock()
+        self._node = node
+        self._lock = asyncio.Lock()
         self._trees = [shared_queues.Tree(device) for device in shared_queues.DEVICES]
-        self._demands: list[dict[Lane, float]] = [{}, {}]
+        self._loads: list[dict[Lane, Load]] = [{}, {}]
         self._plans = [Plan({}, {}, {}), Plan({}, {}, {})]
         self._inputs: list[object] = [None, None]  # of those plans
         self._counts: dict[tuple[object, int], Counts] = {}  # by lane or run id, and direction
@@ -111,7 +112,7 @@ class Limiter:
     def _watch_lanes(self, before: Mapping[tuple[object, int], Counts], seconds: float) -> None:
         seated = [member for member in self.members.values() if member.policy.seat]
         found = [tree.counters() for tree in self._trees] if seated else []
-        on_top, self._demands = self.node_limits(), [{}, {}]
+        on_top, self._loads = self.node_limits(), [{}, {}]
         for member in seated:
             limit, dropped = None, 0
             for lane, number in member.lanes().items():
@@ -120,7 +121,7 @@ class Limiter:
                     use, drops = self._moved((lane, way), counts, before, seconds)
                     is_full = bool(rates and use >= _FULL * max(rates.own, 2 * LEAST))
                     is_hungry = counts.backlog or drops or is_full
-                    self._demands[way][lane] = UNLIMITED if is_hungry else fair_shares.demand(use)
+                    self._loads[way][lane] = Load(fair_shares.rounded(use), bool(is_hungry))
                     if is_hungry and lane in plan.held_by and (counts.backlog or use >= _FULL * plan.shares[lane]):
                         limit = limit or plan.held_by[lane]
                     dropped += drops
@@ -144,13 +145,14 @@ class Limiter:
             guarantees, on_top = {each.run.id: each.policy.guarantee for each in seated}, self.node_limits()
             caps, totals = list(self._caps(seated)), _totals(seated)
             for way, tree in enumerate(self._trees):
-                demands = {lane: self._demands[way].get(lane, LEAST) for lane in numbers}
+                loads = {lane: self._loads[way].get(lane, Load()) for lane in numbers}
                 shared = [
                     Cap(name_of(t), self.allowances.get(t.name, (t.rate,) * 2)[way], its) for t, its in totals.items()
                 ]
-                if self._inputs[way] != (inputs := (demands, guarantees, caps + shared, on_top)):
+                if self._inputs[way] != (inputs := (loads, guarantees, caps + shared, on_top)):
                     self._inputs[way], self._plans[way] = inputs, fair_shares.plan(*inputs)
                 if totals:
+                    demands = fair_shares.demands_of(loads)
                     free = fair_shares.allocate(demands, fair_shares.promises(demands, guarantees), caps)[0]
                     self._note_wanted(way, {t.name: sum(free[lane] for lane in its) for t, its in totals.items()})
                 leaves = {fair_shares.path(lane, on_top): number for lane, number in numbers.items()}
