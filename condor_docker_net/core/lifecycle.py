@@ -62,17 +62,20 @@ class Core(Runs):
             else:
                 run = Run(self, State(admission.spec, failed_starts=count, gaps=[*admission.gaps]), admission.records)
                 await self._reserve(run, admission.description, undo=partial(self.forget, run))
-        except BadRequest:
-            self.node.failed_starts.refused[failures.Verdict.HOLD] += 1
-            raise
         except Exception as error:
-            self.node.failed_starts.refused[failures.Verdict.REQUEUE] += 1
-            self.node.failed_starts.note(job, count, str(error), failures.blame_for(error), self.last_success())
+            self.note_refusal(job, count, error)
             raise
         log.info("%s of %s is run %s on %s", run, job.owner, run.id, job.slot)
         if not announced:
             self._begin(run, is_recovered=False)
         return run
+
+    def note_refusal(self, job: Job, failed_starts: int, error: Exception) -> None:
+        """Count a start that an error has stopped before the run was admitted."""
+        starts, is_held = self.node.failed_starts, isinstance(error, BadRequest)
+        starts.refused[failures.Verdict.HOLD if is_held else failures.Verdict.REQUEUE] += 1
+        if not is_held:
+            starts.note(job, failed_starts, str(error), failures.blame_for(error), self.last_success())
 
     async def _widen(self, run: Run, admission: Admission, failed_starts: int) -> None:
         """Admit a run that was announced. It keeps its id, and is sampled again once it is let in."""

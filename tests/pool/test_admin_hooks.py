@@ -79,12 +79,14 @@ def test_a_refusal_or_a_time_out_costs_only_its_own_job(pool):
         jobs = {(do, u): pool.submit("echo ran", u, my_Do=f'"{do}"') for do in ("hang", "hold") for u in UNIVERSES}
         on_host = pool.submit("echo ran", "docker", my_Do='"hold"', docker_network_type="host")
         assert "no port for you" in on_host.held()["HoldReason"]
+        on_host.wait("our subcode", lambda ad: ad["HoldReasonSubCode"] == 103, held_is_fine=True)
         for universe in UNIVERSES:  # two at a time, since three failures in a row would close the node
             jobs["hang", universe].ended()
         jobs |= {("idle", u): pool.submit("echo ran", u, my_Do='"idle"') for u in UNIVERSES}
         for (do, _), job in jobs.items():
             if do == "hold":
                 assert "no port for you" in job.held()["HoldReason"]
+                job.wait("our subcode", lambda ad: ad["HoldReasonSubCode"] == 103, held_is_fine=True)
             else:
                 assert job.succeeded()["DockerNetRun"] == 2 and job.output() == "ran\n"
                 assert re.search("the switch is away|took more than 8 s", job.records(2)[0]["gaps"])

@@ -34,6 +34,7 @@ def test_a_job_that_makes_the_launcher_fail_does_not_close_the_node(pool, mode):
 def test_failures_on_other_nodes_count_too(pool):
     job = pool.submit("true", my_DockerNetRun=0, my_DockerNetFailedStarts=3, my_DockerNetGaps='"it failed there"')
     assert "3 times in a row: it failed there" in job.held()["HoldReason"]
+    assert job.ad()["HoldReasonSubCode"] == 104
 
 
 def test_a_job_that_a_hook_refuses_while_others_start_is_held(pool):

@@ -145,7 +145,7 @@ def test_a_quota_cuts_a_job_off_or_holds_it(pool):
         escaping = pool.submit("true", "docker", docker_network_type="host")
         held = [job.held() and job.wait("its totals", is_final, held_is_fine=True) for job in jobs]
         assert modest.succeeded()["NetworkQuotaExceeded"] is False
-        assert "DockerNetworkType" in escaping.held()["HoldReason"]
+        assert "DockerNetworkType" in escaping.held()["HoldReason"] and escaping.ad()["HoldReasonSubCode"] == 107
     for ad in (cut, *held):
         print(ad["NetworkIn"] + ad["NetworkOut"])
         assert 19 * MB < ad["NetworkIn"] + ad["NetworkOut"] < 21 * MB

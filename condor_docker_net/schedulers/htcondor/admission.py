@@ -29,7 +29,7 @@ from ...core import (
     health,
     reply,
 )
-from ...errors import BadRequest, CannotServe, Error
+from ...errors import CannotServe, Error
 from ...kernel import processes
 from ...network import listeners, probe
 from ...settings import ads, policy
@@ -51,13 +51,14 @@ async def stage(core: Core, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_con
     node, ad, slot = core.node, ads.parse(job_ad), ads.parse(slot_ad)
     if not _is_hook(peer) or node.settings.staging == "off" or peer.parent in core.by_supervisor:
         return PASS
+    polices, asked = node.settings.staging == "police", request.read(slot, ad)
+    if polices and (problems := await health.problems(core)):
+        node.failed_starts.refused[Verdict.REQUEUE] += 1
+        raise Error("; ".join(problems))
     try:
-        asked, limits = request.read(slot, ad), Policy()
         if not (run := core.announced_by(peer.parent)):
-            if node.settings.staging == "police" and (problems := await health.problems(core)):
-                raise Error("; ".join(problems))
-            record = _starter(node, peer, asked, ad, chirp_config, [])
-            with contextlib.suppress(Error) if node.settings.staging == "count" else contextlib.nullcontext():
+            record, limits = _starter(node, peer, asked, ad, chirp_config, []), Policy()
+            with contextlib.nullcontext() if polices else contextlib.suppress(Error):  # the prepare hook will say it
                 mode, limits = policy.decide(node.settings, slot, ad, node.shared(NodeNetwork).abilities)
                 limits = replace(limits, egress=(DENY_ALL,)) if mode == "none" else limits
             limits = node.shared(Orders).applied(limits, asked.job, record.throttles)
@@ -65,8 +66,8 @@ async def stage(core: Core, peer: Peer, job_ad: bytes, slot_ad: bytes, chirp_con
         attempt = f"{asked.job.global_id} {ads.literal(ad, 'NumHolds', int) or 0}"
         await run.mailbox.call(partial(run.part(Staging).begin, attempt))
     except Error as error:
-        if node.settings.staging == "police":
-            node.failed_starts.refused[Verdict.HOLD if isinstance(error, BadRequest) else Verdict.REQUEUE] += 1
+        if polices:
+            core.note_refusal(asked.job, 0, error)
             raise
         if run := core.announced_by(peer.parent):
             run.add_gap(f"{staging.NOT_COUNTED}: {error}")
