@@ -159,7 +159,7 @@ def test_an_administrator_throttles_jobs_from_the_access_point(hosts, losses):
         lambda found: 4 < sum(found[one.id] for one in later) < 6.3 and found[slow.id] < 2.2 and found[job.id] < 10.5,
     )
     ap.sh(f"{THROTTLE} --group physics off; {THROTTLE} --owner bob off; {THROTTLE} --constraint 'Slow =?= true' off")
-    ap.sh(f"{THROTTLE} {slow.id} --for 25s 4")
+    ap.sh(f"{THROTTLE} {slow.id} --for 50s 4")
     ep.wait("the job's own throttle", lambda: limit(slow) == 4 and limit(job) == 50)
     ep.wait("its end", lambda: limit(slow) is None)
     assert ap.sh(f"{THROTTLE} --list") == "no throttle is in force\n"

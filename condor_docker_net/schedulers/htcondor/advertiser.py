@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -22,23 +23,27 @@ from .starter import Starter
 
 _AFTER_SAMPLES_SECONDS = 0.5
 _WARNING_SECONDS = 60
+_QUERY_SECONDS = 15  # at most, so that a throttle arrives in time; no period is longer
 
 
 class Advertiser:
     def __init__(self, core: Core) -> None:
         self._core, self._route = core, core.node.shared(Route)
         self._offerers: dict[str, Offerer] = {}
-        self._orders, self._is_heard = core.node.shared(Orders), False
+        self._orders = core.node.shared(Orders)
+        self._has_backlog = self._is_heard = False
         self._other: tuple[float, list[int]] | None = None  # when the uplink was last read, and what was no job's
         self._complaints: dict[str, str] = {}
 
     async def keep_current(self) -> None:
         """Send an ad just after each round of samples. A failure is only logged: totals then take the other route."""
         node = self._core.node
-        while True:
+        for number in itertools.count():
             period = pool_ads.period(node.settings.update_interval)
             if machine := node.config.effective.get("FULL_HOSTNAME"):
-                await self._try(self._listen, machine)
+                is_followed = any(each.follows for each in self._route.access_points.values())
+                if not number % (_QUERY_SECONDS // period) or self._has_backlog or not is_followed:
+                    await self._try(self._listen, machine)
                 self._orders.carry_out(self._core)
                 await self._try(self._speak, machine, period)
             await asyncio.sleep(period - (time.monotonic() - _AFTER_SAMPLES_SECONDS) % period)
@@ -66,6 +71,7 @@ class Advertiser:
 
     async def _speak(self, machine: str, period: float) -> None:
         offers = await asyncio.to_thread(self._offers)
+        self._has_backlog = any(offer.newest for offer in offers.values())
         figures = {"Period": period, **await self._other_rates(), "Sent": time.time()}
         rows = [_row(run) for run in self._core.listed() if run.state.sampled]
         node = self._core.node
