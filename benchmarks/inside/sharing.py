@@ -72,7 +72,15 @@ def cost() -> None:
     Jobs(TRICKLE, CROWD - 1).started()
     for label, limit in (("without sharing", "off"), ("with sharing", "200G")):
         with _node_limit(limit):
-            time.sleep(2 * INTERVAL)
+            if limit != "off":
+                began = time.monotonic()
+                pool.wait("the jobs' tables", lambda: sh("nft list tables").count("netdev") == CROWD)
+                print(f"  all had joined the shared queues after {time.monotonic() - began:.0f} s")
+            time.sleep(INTERVAL)
             speeds({"the host": "/proc/1/ns/net", "ours": namespace}, label)
-            tell(f"the daemon with {CROWD} jobs, {label}", share_of_core(lambda: [pool.daemon()]), "% of a core")
+            tell(
+                f"the daemon with {CROWD} jobs, {label}",
+                share_of_core(lambda: [pool.daemon()], windows=2),
+                "% of a core",
+            )
     pool.settle()
