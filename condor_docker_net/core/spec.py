@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
-from ..kernel.processes import Process
+from ..kernel.processes import Process, is_daemon
 from ..values import Job, Policy
 
 
@@ -41,6 +41,11 @@ class RunSpec:
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the ids assigned, by resource
     memory_limit: int | None = None  # for the job and its adopted work together, where its cgroup has no limit yet
     marker_group: int | None = None  # the extra group by which the scheduler finds the job's processes
+
+    @property
+    def is_pid_reused(self) -> bool:
+        """Whether the supervisor's pid, and with it the names of our cgroups, has passed to another supervisor."""
+        return not self.supervisor.is_alive and is_daemon(self.supervisor.pid, self.supervisor_program)
 
     @property
     def has_link(self) -> bool:

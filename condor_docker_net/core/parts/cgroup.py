@@ -54,9 +54,7 @@ class Cgroup(Part):
     @property
     def _is_ours(self) -> bool:
         """False if the supervisor's pid, and with it the cgroup's name, has passed to another supervisor."""
-        spec = self.run.spec
-        is_reused = not spec.supervisor.is_alive and processes.is_daemon(spec.supervisor.pid, spec.supervisor_program)
-        return bool(self.record.slice) or not is_reused
+        return bool(self.record.slice) or not self.run.spec.is_pid_reused
 
     async def admit(self, description: str) -> None:
         await asyncio.to_thread(self.parent.remove)  # an earlier supervisor may have had this pid

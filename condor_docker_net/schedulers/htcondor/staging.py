@@ -18,7 +18,6 @@ from ...core import Details, Node, Part, Run, sampler, wait_up_to
 from ...core.parts import Limiter, Tracer, TrafficPolicy, connection_log, sockets
 from ...core.parts.traffic_policy import used_up
 from ...errors import BadRequest, Error, Hold, explained
-from ...kernel import processes
 from ...kernel.system import read_small
 from ...network import filter_counters, filters, matches, nftables, socket_counters, staging_rules
 from ...settings.knobs import Settings
@@ -271,10 +270,7 @@ class Staging(Part):
         if self._read_rules():
             await asyncio.to_thread(nftables.run, staging_rules.removal(self._pid, record.rules))
         record.rules = []
-        is_reused = (
-            processes.is_daemon(self._pid, self.run.spec.supervisor_program) and not self.run.spec.supervisor.is_alive
-        )
-        if record.cgroup and not is_reused:
+        if record.cgroup and not self.run.spec.is_pid_reused:
             mount = self.node.layout.mounts[UNIFIED]
             await asyncio.to_thread(_dissolve, Path(f"{mount}{record.cgroup}"), Path(f"{mount}{record.home}"))
 
