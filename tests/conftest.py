@@ -11,7 +11,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("control", "dask_workers", "harness", "headers", "peers", "ways")
+pytest.register_assert_rewrite("control", "dask_workers", "harness", "headers", "jobs", "peers", "ways")
 
 TESTS = Path(__file__).parent
 POOL_NAME = "DOCKER_NET_SANDBOX_NAME"

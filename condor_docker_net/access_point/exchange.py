@@ -15,8 +15,6 @@ from ..schedulers.htcondor import collector, pool_ads
 from ..schedulers.htcondor.collector import Ad
 from ..schedulers.htcondor.courier import Courier
 from ..schedulers.htcondor.pool_ads import Row
-from ..schedulers.htcondor.throttles import Common, Rule
-from ..values import OUTSIDE
 from . import node_records, orders, throttle_desk
 from .job_ads import Editor
 
@@ -49,8 +47,7 @@ class Exchange:
         self._terms, self._courier, self._ledger, self._since = terms, courier, ledger, since
         self._editor = Editor(courier, ledger, terms.edit_rate)
         self._nodes: dict[str, _Heard] = {}  # by machine, in lower case
-        self._desk, self._orders = desk, Ad()  # what the throttles add to our ad
-        self._last_heard: dict[str, Ad] = {}  # the same nodes' ads, for the desk's thread
+        self._desk, self._orders = desk, orders.Orders(courier, terms.schedd, desk.path)
         self._own: Ad = {}  # our ad, as last sent
         self._own_identity: object = None
         self._identities: dict[str, object] = {}  # of each machine's startd
@@ -74,46 +71,18 @@ class Exchange:
         if self._terms.edit_rate:
             with self._step("editing"):
                 self._edit()
-        if self._desk.has_news.is_set() or self._is_due("orders", self._terms.period / (1 + 2 * bool(self._orders))):
+        if self._desk.has_news.is_set() or self._is_due("orders", self._terms.period / (1 + 2 * bool(self._orders.ad))):
             self._desk.has_news.clear()
             with self._step("giving orders"):
-                self._give_orders()
+                self._orders.give({machine: node.wanted for machine, node in self._nodes.items()})
         with self._step("advertising"):
             self._advertise()
 
     def serve_desk(self) -> None:
         while True:
             with self._step("taking throttles"):
-                self._desk.serve(self._check)
+                self._desk.serve(self._orders.check)
             time.sleep(_MAX_PAUSE_SECONDS)
-
-    def _check(self, rule: Rule) -> list[str]:
-        """Return the nodes' reasons not to obey a throttle. Raises an Error if none has its class."""
-        ads = self._last_heard
-        old = [machine for machine, ad in ads.items() if "Classes" not in ad]
-        known = ("", OUTSIDE)
-        lacking = [
-            name for name, ad in ads.items() if rule.traffic_class not in (*known, *str(ad.get("Classes")).split())
-        ]
-        if lacking and len(lacking) == len(ads):
-            raise Error(f"no node has the traffic class {rule.traffic_class}; see DOCKER_NET_CLASS_<NAME>")
-        reasons = {"an earlier release": old, f"no class {rule.traffic_class}": sorted(set(lacking) - set(old))}
-        warnings = [
-            f"it will not hold on {len(nodes)} nodes with {why}, such as {nodes[0]}"
-            for why, nodes in reasons.items()
-            if nodes
-        ]
-        return warnings + ["no node is heard just now; run condor_docker_net doctor"] * (not ads)
-
-    def _give_orders(self) -> None:
-        rules, wanted = (
-            throttle_desk.read(self._desk.path).rules,
-            {name: node.wanted for name, node in self._nodes.items()},
-        )
-        common = Common(rules, len(self._nodes))
-        self._orders = {name: text for name, text in self._orders.items() if name != "Throttles"}
-        self._orders |= pool_ads.of_orders(common, {})  # these hold even if the schedd does not answer
-        self._orders = pool_ads.of_orders(common, orders.work_out(self._courier, self._terms.schedd, rules, wanted))
 
     @contextlib.contextmanager
     def _step(self, name: str) -> Iterator[None]:
@@ -158,7 +127,7 @@ class Exchange:
                 self._nodes[machine] = known if known and known.ad == ad else self._read(ad)
             except ValueError as error:
                 complaints.append(f"the ad of {machine[:100]!a} is ignored: {error}")
-        self._last_heard = {machine: node.ad for machine, node in self._nodes.items()}
+        self._orders.node_ads = {machine: node.ad for machine, node in self._nodes.items()}
         if complaints:
             raise Error("; ".join(complaints[:3]))
 
@@ -198,7 +167,7 @@ class Exchange:
         terms, marks = self._terms, node_records.bookmarks(self._ledger)
         edits = bool(terms.edit_rate) and "editing" not in self.warnings
         heard = {machine: marks.get(machine, Bookmark()) for machine in self._nodes}
-        ad = pool_ads.of_access_point(terms.schedd, heard, edits, terms.shadow_seconds) | self._orders
+        ad = pool_ads.of_access_point(terms.schedd, heard, edits, terms.shadow_seconds) | self._orders.ad
         if self._is_due("advertising", 2 * terms.period) or ad != self._own:
             self._own = {}
             self._courier.ask("advertise", ad)

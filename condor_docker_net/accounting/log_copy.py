@@ -105,7 +105,7 @@ def _write_block(path: Path, owner: int, own: Sequence[Connection], ledger: Ledg
         for one in own
     ]
     _write(path, owner, {"jobs": {run_id: astuple(job) for run_id, job in jobs.items()}, "ends": ends, "rows": rows})
-    untils = [one.forgotten or int(ends.get(one.run_id, -1)) + 1 for one in own]
+    untils = [one.forgotten or int(whois.cut_off(one, ends) or -1) + 1 for one in own]
     return Block(
         own[0].opened if own else 0, max(untils, default=1) if all(untils) else None, sorted(jobs.keys() - ends)
     )

@@ -47,14 +47,15 @@ def ask(ledger: Path, question: Question) -> Answer:
 
 def of_connections(connections: Iterable[Connection], ends: Mapping[str, float], question: Question) -> list[Match]:
     """Return the matches, given the ends of the runs that are over. conntrack keeps a connection after its job."""
-    timed = ((one, None if _is_output(one, ends) else ends.get(one.run_id)) for one in connections)
+    timed = ((one, cut_off(one, ends)) for one in connections)
     return [_of_connection(one, end) for one, end in timed if end is None or end >= question.begin]
 
 
-def _is_output(connection: Connection, ends: Mapping[str, float]) -> bool:
-    """Return whether the node itself opened a connection, which is then not translated, after the job's end."""
+def cut_off(connection: Connection, ends: Mapping[str, float]) -> float | None:
+    """Return the end of a connection's job, unless the node itself opened it after that, for the job's output."""
     _, inbound, job_address, _, address, *_ = connection.ends
-    return not inbound and job_address == address and connection.opened >= int(ends.get(connection.run_id, 0))
+    end, is_nodes = ends.get(connection.run_id), not inbound and job_address == address  # and so not translated
+    return None if end is None or (is_nodes and connection.opened >= int(end)) else end
 
 
 def summary(matches: Iterable[Match]) -> list[Match]:

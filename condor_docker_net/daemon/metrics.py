@@ -136,7 +136,7 @@ async def keep_current(core: Core) -> None:
     while True:
         old, path = path, node.settings.metrics_dir / paths.METRICS_FILE
         problems, running = len(await health.problems(core)), [run.record() for run in core.running()]
-        tallies.keep(core.by_id.values())
+        tallies.keep(core.by_id.values(), {record.run_id: record for record in running})
         common = [*_of_node(core, running, problems), *_of_limits(core, tallies)]
         try:
             await asyncio.to_thread(_write, path, old, running * node.settings.metrics_by_job, common)

@@ -3,13 +3,13 @@
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from .. import attributes, paths
 from ..core import Run
 from ..core.parts import TrafficPolicy
 from ..kernel.system import read_or_empty, replace_file
-from ..values import OUTSIDE
+from ..values import OUTSIDE, Record
 
 # The name and text of each counter, and whether it is also by class.
 BY_ACCOUNT = {
@@ -29,9 +29,9 @@ _MAX_SERIES = 5000
 Key = tuple[str, str, str, str]  # the counter, the owner, the group and the class
 
 
-def _figures(run: Run) -> Iterator[tuple[str, str, float]]:
+def _figures(run: Run, record: Record) -> Iterator[tuple[str, str, float]]:
     """Yield each counter's name, class and value for a run. Without classes all is outside."""
-    values = attributes.of_run(run.record()) | {"Drops": run.part(TrafficPolicy).record.drops}
+    values = attributes.of_run(record) | {"Drops": run.part(TrafficPolicy).record.drops}
     for name, (_, _, by_class) in BY_ACCOUNT.items():
         parts = {key.partition("_")[2]: value for key, value in values.items() if key.startswith(f"{name}_")}
         for traffic_class, value in (parts or {OUTSIDE * by_class: values.get(name)}).items():
@@ -47,22 +47,22 @@ class Tallies:
             sums, self._seen = json.loads(read_or_empty(str(paths.TALLIES)))
             self.sums.update({tuple(key): value for *key, value in sums})
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Run, record: Record | None = None) -> None:
         """Add what a run has used since it was last added."""
         job, seen = run.spec.job, self._seen.setdefault(run.id, {})
         account = job.owner, job.accounting_group.lower()
         if len(self.sums) >= _MAX_SERIES and ("Drops", *account, "") not in self.sums:  # users can invent groups
             account = job.owner, "(other)"
-        for name, traffic_class, value in _figures(run):
+        for name, traffic_class, value in _figures(run, record or run.record()):
             old = seen.get(key := f"{name} {traffic_class}", 0)
             seen[key] = max(value, old)
             self.sums.update({(name, *account, traffic_class): seen[key] - old})
 
-    def keep(self, runs: Iterable[Run]) -> None:
-        """Add these runs, forget all others, and save the sums."""
+    def keep(self, runs: Iterable[Run], records: Mapping[str, Record]) -> None:
+        """Add these runs, by their records if those are at hand. Forget all others, and save the sums."""
         ids = set()
         for run in (run for run in runs if not run.is_blank):
-            self.add(run)
+            self.add(run, records.get(run.id))
             ids.add(run.id)
         self._seen = {run_id: seen for run_id, seen in self._seen.items() if run_id in ids}
         with contextlib.suppress(OSError):  # the journal warns of that folder

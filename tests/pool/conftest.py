@@ -37,7 +37,8 @@ def pool(running_pool):
     """No test may leave a job behind, or a traceback in the daemon's log."""
     log = "journalctl -u condor_docker_net -o cat" if running_pool.is_vm else "cat /var/log/condor_docker_net/*.log"
     seen = len(running_pool.sh(log))
-    yield running_pool
+    with running_pool.watching_repeats():
+        yield running_pool
     try:
         running_pool.empty()
     finally:

@@ -14,6 +14,7 @@ from pathlib import Path
 import headers
 import pytest
 from headers import assert_carried as assert_carried
+from jobs import Job
 
 CHECKOUT = Path(__file__).parents[2]
 SANDBOX = [sys.executable, CHECKOUT / "sandbox/pool"]
@@ -28,7 +29,6 @@ PORT = 5001
 MB = 10**6
 MiB = 1 << 20
 _OF_A_RUN = r"container |rule inet condor_docker_net_limits open: (elements|[0-9])"
-IDLE, RUNNING, REMOVED, COMPLETED, HELD = 1, 2, 3, 4, 5
 
 both_universes = pytest.mark.parametrize("universe", ["vanilla", "docker"])
 
@@ -76,15 +76,6 @@ def _strict(script):
 
 def sandbox(*arguments, **options):
     return subprocess.run([*SANDBOX, *arguments], **options)
-
-
-def _flattened(entry):
-    """What tests need of a journal entry, under the names of version 1."""
-    if entry["version"] == 1:
-        return entry["run"]
-    spec, parts = entry["run"]["spec"], entry["parts"]
-    cgroup = parts["cgroup"]["path"] or spec["cgroup"]
-    return spec | {"starter": spec["supervisor"][0], "link": parts["link"]["link"], "cgroup": cgroup}
 
 
 class Pool:
@@ -161,9 +152,21 @@ class Pool:
             self.sh(f"setsid python3 {GUEST}/server.py :: {PORT} </dev/null >/dev/null 2>&1 &", far=True)
             self.wait("the server", lambda: self.sh(f"ss -Hltn 'sport = {PORT}'", far=True))
 
+    @contextlib.contextmanager
+    def watching_repeats(self):
+        self.repeats = headers.Repeats(self)
+        headers.WITNESSES.append(self.repeats)
+        try:
+            yield
+        finally:
+            headers.WITNESSES.remove(self.repeats)
+
+    @contextlib.contextmanager
     def with_losses(self):
         """For transfers under a rate limit, which drops packets: only with SACK does TCP repeat just those."""
-        return self.changed(*(f"sysctl -q net.ipv4.tcp_sack={value}" for value in (1, 0)), far=True)
+        self.repeats.has_losses = True
+        with self.changed(*(f"sysctl -q net.ipv4.tcp_sack={value}" for value in (1, 0)), far=True):
+            yield
 
     @contextlib.contextmanager
     def changed(self, do, undo, **where):
@@ -323,85 +326,6 @@ class Pool:
         with contextlib.suppress(AssertionError):
             self.wait("the clean-up", lambda: not changes(), seconds=self.patience / 2)
         assert not changes()
-
-
-class Job:
-    def __init__(self, pool, cluster, proc, folder, user):
-        self.pool, self.cluster, self.proc, self.folder, self.user = pool, cluster, proc, folder, user
-        self.id = f"{cluster}.{proc}"
-
-    def ad(self):
-        """From the queue, or else from the history."""
-        script = f'ad=$(condor_q {self.id} -json); printf %s "${{ad:-$(condor_history {self.id} -limit 1 -json)}}"'
-        return (headers.loads(self.pool.sh(script).strip() or "[]") or [{}])[0]
-
-    def wait(self, what, condition, held_is_fine=False):
-        def probe():
-            ad = self.ad()
-            if ad and condition(ad):
-                return ad
-            assert held_is_fine or ad.get("JobStatus") != HELD, f"held, before {what}: {ad.get('HoldReason')}"
-            assert ad.get("JobStatus") not in (COMPLETED, REMOVED) or self._queued(), f"ended before {what}: {self}"
-            return None
-
-        return self.pool.wait(f"job {self.id}: {what}", probe)
-
-    def _queued(self):
-        return self.pool.sh(f"condor_q {self.id} -af ClusterId")
-
-    def __str__(self):
-        return self.pool.attempt(f"cd {self.folder}; tail -n 30 log out.{self.proc} err.{self.proc}").stdout
-
-    def ended(self):
-        self.wait("its end", lambda ad: ad["JobStatus"] in (COMPLETED, REMOVED))
-        return self.pool.wait("the history", lambda: self.pool.ads(f"condor_history {self.id} -limit 1"))[0]
-
-    def succeeded(self):
-        ad = self.ended()
-        assert ad.get("ExitCode") == 0, str(self)
-        return ad
-
-    def held(self):
-        return self.wait("the hold", lambda ad: ad["JobStatus"] == HELD)
-
-    def received(self, count):
-        return self.wait(f"NetworkIn >= {count}", lambda ad: (ad.get("NetworkIn") or 0) >= count)
-
-    def output(self):
-        return self.pool.sh(f"cat {self.folder}/out.{self.proc}")
-
-    def log(self):
-        return self.pool.sh(f"cat {self.folder}/log")
-
-    def records(self, count=1):
-        def probe():
-            rows = self.pool.ledger(f"cluster = {self.cluster} AND proc = {self.proc}")
-            return rows if len(rows) >= count else None
-
-        rows = self.pool.wait(f"{count} ledger records of job {self.id}", probe)
-        assert len(rows) == count
-        return rows
-
-    def journal(self):
-        def probe():
-            texts = self.pool.attempt("for f in /run/condor_docker_net/journal/*; do cat $f; echo; done").stdout
-            entries = (json.loads(line) for line in texts.splitlines() if line)
-            runs = (_flattened(entry) for entry in entries if entry["run"].get("is_admitted", True))
-            return next((r for r in runs if (r["job"]["cluster"], r["job"]["proc"]) == (self.cluster, self.proc)), None)
-
-        return self.pool.wait(f"the run of job {self.id}", probe)
-
-    def scratch(self):
-        """The directory in which a job that said PAUSE is waiting."""
-        search = (
-            "for mark in $(find /var/lib/condor/execute -name paused); do cd ${mark%/*}; "
-            f"if grep -qx 'ClusterId = {self.cluster}' .job.ad && grep -qx 'ProcId = {self.proc}' .job.ad; "
-            "then pwd; fi; done"
-        )
-        return self.pool.wait(f"job {self.id} to pause", lambda: self.pool.attempt(search).stdout.strip())
-
-    def resume(self):
-        self.pool.sh(f"rm {self.scratch()}/paused")
 
 
 # Shell text that waits for Job.resume().

@@ -1,5 +1,6 @@
-"""How far a total may lie above its payload: by its packets' headers, and by no share of the payload."""
+"""How far a total may lie above its payload: by its packets' headers, and by what TCP has sent twice."""
 
+import collections
 import json
 import math
 import re
@@ -8,10 +9,9 @@ SMALLEST = 20  # IPv4 alone, as on a fragment that is counted at a socket
 LARGEST = 14 + 40 + 32  # Ethernet, IPv6, and TCP with timestamps
 ON_THE_WIRE = 14 + 20 + 32  # the same with IPv4
 SEGMENT = 1500 - 20 - 32
-# Handshakes, the request's line, ARP, and the few segments that TCP repeats when an answer is late.
-CHATTER = 8 * 1514
-# In a long transfer one such segment can be as large as offloading makes them.
-LONG, OFFLOADED = 10**7, 1 << 16
+CHATTER = 8 * 1514  # handshakes, the request's line, and ARP
+OFFLOADED = 1 << 16  # the largest segment
+WITNESSES = []  # the `Repeats` of the present test is the last
 
 _IN_AN_AD = re.compile(r"(?P<prefix>Chirp|)(?P<adopted>Adopted)?Network(?P<way>In|Out)(?P<traffic_class>_\w+)?")
 _IN_A_RECORD = re.compile(r"network_(?P<way>in|out)")
@@ -23,6 +23,31 @@ class Total(int):
     packets: int
     is_part: bool
     """Only some of those packets are its own."""
+
+
+class Repeats:
+    """What a pool's two hosts have seen of repeated segments. On a busy machine packets overtake, and answers are late.
+
+    Every transfer has one end on one of these hosts, which has either sent the segment again or received it again.
+    """
+
+    def __init__(self, pool):
+        self._pool = pool
+        self.has_losses = False
+        self._before = {far: self._counters(far) for far in (False, True)}
+
+    def _counters(self, far):
+        text = self._pool.sh("nstat --ignore --noupdate --zeros 'Tcp*'", far=far)
+        return collections.Counter({name: int(count) for name, count in re.findall(r"^(Tcp\w+) +(\d+)", text, re.M)})
+
+    def bytes(self):
+        total = 0
+        for far, before in self._before.items():
+            new = self._counters(far) - before
+            # What a rate limit has dropped is sent again too, but must count only once.
+            sent = new["TcpExtTCPDSACKRecvSegs" if self.has_losses else "TcpRetransSegs"]
+            total += sent * SEGMENT + (new["TcpExtDelayedACKLost"] + new["TcpExtTCPOFOMerge"]) * OFFLOADED
+        return total
 
 
 def loads(text):
@@ -52,4 +77,5 @@ def assert_carried(measured, payload):
         least, most = (1 if measured.is_part else measured.packets) * SMALLEST, measured.packets * LARGEST
     else:
         least, most = SMALLEST, math.ceil(payload / SEGMENT) * ON_THE_WIRE
-    assert least <= measured - payload <= most + CHATTER + OFFLOADED * (payload >= LONG)
+    repeated = WITNESSES[-1].bytes() if measured - payload > most + CHATTER and WITNESSES else 0
+    assert least <= measured - payload <= most + CHATTER + repeated

@@ -44,6 +44,7 @@ cat >/tmp/trace/ad.$DOCKER_NET_JOB; env >/tmp/trace/env.$DOCKER_NET_JOB
 ip link show $DOCKER_NET_INTERFACE >/dev/null; test -d $DOCKER_NET_CGROUP
 test -z "$DOCKER_NET_NAMESPACE" || nsenter --net=$DOCKER_NET_NAMESPACE true
 sleep 1; echo "HookTime = $(cut -d' ' -f1 /proc/uptime)"; echo 'SwitchPort = "a \\"7\\""'; echo 'NetworkIn = 1'
+echo 'ChirpSwitchIP = 10.20.0.1'
 """
     scripts = {
         "start.d/20-look": TRACE + look,
@@ -61,6 +62,7 @@ sleep 1; echo "HookTime = $(cut -d' ' -f1 /proc/uptime)"; echo 'SwitchPort = "a 
             assert trace(pool, job) == [["10-first", "20-look", "10-fails", "90-last"]]
             assert ad["HookTime"] <= float(job.output()) and ad["ChirpSwitchPort"] == 'a "7"'
             assert "20-look printed 'NetworkIn = 1'" in ad["DockerNetGaps"]
+            assert "ChirpSwitchIP" not in ad and "'ChirpSwitchIP = 10.20.0.1'" in ad["DockerNetGaps"]
             assert_carried(ad["NetworkIn"], 2 * MB)
             assert f"\nClusterId = {job.cluster}\n" in "\n" + pool.sh(f"cat /tmp/trace/ad.{job.id}")
             seen = dict(line.split("=", 1) for line in pool.sh(f"cat /tmp/trace/env.{job.id}").splitlines())

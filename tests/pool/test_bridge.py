@@ -1,18 +1,15 @@
-"""Jobs as hosts on the site's network, which is 198.51.100.0/24 on a second wire to the far host."""
+"""Jobs as hosts on the site's network."""
 
 import contextlib
 import re
 
 import pytest
-from harness import IDLE, MB, PAUSE, assert_carried, fails, get, put, python
+from harness import MB, PAUSE, assert_carried, fails, get, put, python
+from jobs import IDLE
+from wire import BRIDGES, FAR, site_network
 
-FAR = "198.51.100.2"
 WHO = f"echo who | busybox nc {FAR} 5001\n"
 INBOUND = {"my_InboundConnectivity": "true"}
-BRIDGES = {
-    "linux": ("ip link add site type bridge {options}; ip link set wire master site", "ip link del site"),
-    "ovs": ("ovs-vsctl add-br site -- add-port site wire", "ovs-vsctl del-br site"),
-}
 NOISE = python("""
 import socket
 sender = socket.socket(type=socket.SOCK_DGRAM)
@@ -20,20 +17,6 @@ sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
 for n in range(200):
     sender.sendto(bytes(1000), ("198.51.100.255", 9))
     sender.sendto(b"who has", (f"198.51.100.{200 + n % 50}", 9))""")
-
-
-@contextlib.contextmanager
-def site_network(pool, kind="linux", vlan=None):
-    make, remove = BRIDGES[kind]
-    make = make.format(options="vlan_filtering 1" if vlan else "")
-    if vlan and kind == "linux":
-        make += f"; bridge vlan add dev wire vid {vlan}"
-    wire = "ip link add wire up type veth peer name wire netns far"
-    with pool.changed(f"{wire}; {make}; ip link set site up", f"{remove}; ip link del wire"):
-        far_end = f"wire.{vlan}" if vlan else "wire"
-        tagged = f"ip link add {far_end} up link wire type vlan id {vlan};" if vlan else ""
-        pool.sh(f"ip link set wire up; {tagged} ip address add {FAR}/24 dev {far_end}", far=True)
-        yield
 
 
 def test_bridged_jobs_have_their_own_addresses_and_pay_only_for_their_own_traffic(pool, losses):

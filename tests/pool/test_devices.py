@@ -1,7 +1,8 @@
 import contextlib
 
 import pytest
-from harness import IDLE, MB, PAUSE, assert_carried, fails, get, put
+from harness import MB, PAUSE, assert_carried, fails, get, put
+from jobs import IDLE
 
 PIP = "/opt/condor_docker_net/bin/pip"
 CARDS = "/srv/cards"

@@ -3,19 +3,8 @@
 import hashlib
 
 import pytest
-from harness import (
-    IDLE,
-    MB,
-    PAUSE,
-    MiB,
-    assert_carried,
-    both_universes,
-    get,
-    put,
-    python,
-    spike,
-    write_direct,
-)
+from harness import MB, PAUSE, MiB, assert_carried, both_universes, get, put, python, spike, write_direct
+from jobs import IDLE
 
 WORK = get(20 * MB) + put(5 * MB) + write_direct(20) + spike(100)
 

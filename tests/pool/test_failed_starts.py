@@ -1,7 +1,8 @@
 """Whatever stops a start, a job goes round only a few times."""
 
 import pytest
-from harness import IDLE, LIBEXEC, MB, assert_carried, get
+from harness import LIBEXEC, MB, assert_carried, get
+from jobs import IDLE
 
 HOOKS = "/etc/condor_docker_net/hooks/start.d"
 

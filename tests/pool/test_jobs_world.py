@@ -4,7 +4,8 @@ import ipaddress
 import re
 
 import pytest
-from harness import MB, PAUSE, RUNNING, assert_carried, both_universes, get, put, python
+from harness import MB, PAUSE, assert_carried, both_universes, get, put, python
+from jobs import RUNNING
 from ways import stock_starters
 
 CHIRP = "/usr/libexec/condor/condor_chirp"

@@ -5,7 +5,8 @@ import shlex
 
 import debian
 import pytest
-from harness import GUEST, MB, PAUSE, RUNNING, assert_carried, get
+from harness import GUEST, MB, PAUSE, assert_carried, get
+from jobs import RUNNING
 from ways import sysctl
 
 pytestmark = pytest.mark.core
@@ -143,6 +144,19 @@ def test_a_program_that_cannot_be_executed_holds_its_job_as_on_stock(pool, share
     if shared:
         pool.sh(f"chmod +x data; condor_release {jobs[-1].id}", user="alice")
         assert jobs[-1].succeeded()["DockerNetState"] == "final"
+
+
+def test_such_a_program_under_a_policy_and_an_ad_that_is_too_large_hold_with_subcodes_of_their_own(pool):
+    pool.write("/home/alice/text", "true\n", "755", user="alice")
+    restricted = pool.submit("", executable="/home/alice/text", my_OutboundConnectivity="false")
+    pool.sh(
+        "for n in $(seq 90); do printf '+Pad%s = \"%0100000d\"\\n' $n 0; done >/home/alice/padding.sub", user="alice"
+    )
+    large = pool.submit("true", **{"include : /home/alice/padding.sub\nmy_Padded": "true"})
+    for job, code, words in ((restricted, 105, "text"), (large, 106, "8 MiB")):
+        held = f"condor_q {job.id} -constraint 'JobStatus == 5' -af HoldReasonSubCode HoldReason"
+        subcode, reason = pool.wait("the hold", lambda held=held: pool.sh(held)).split(maxsplit=1)
+        assert int(subcode) == code and words in reason
 
 
 def test_a_job_may_remove_its_initial_directory(pool, either_way_in):

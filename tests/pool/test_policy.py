@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from harness import CHECKOUT, HELD, IDLE, MB, PAUSE, assert_carried, get, put, python
+from harness import CHECKOUT, MB, PAUSE, assert_carried, get, put, python
+from jobs import HELD, IDLE
 
 UNIVERSES = ("vanilla", "docker")
 NOW = "busybox cut -d' ' -f1 /proc/uptime\n"
@@ -187,6 +188,7 @@ def test_a_malformed_request_holds_only_its_job_and_one_we_cannot_serve_waits(po
         assert pool.run("true", request_bandwidth=2.5)["NetworkBandwidth"] == 3
         for name, job in jobs.items():
             assert name in job.wait("the hold", lambda ad: ad["JobStatus"] == HELD)["HoldReason"]
+        assert [job.ad()["HoldReasonSubCode"] for job in jobs.values()] == [108, 108, 109, 109, 101, 101, 101]
         assert "NumShadowStarts" not in unserved.ad()
         assert "DockerNetHealthy" in pool.sh(f"condor_q {unserved.id} -af:r Requirements")
 

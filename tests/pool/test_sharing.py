@@ -2,10 +2,13 @@
 no limit is exceeded; shipping/test_shared_rates.py checks that each job gets its share.
 """
 
+import functools
+
 import pytest
 from control import CLASSES, STORAGE, all_moving, greedy, rates, running
-from harness import MB, PAUSE, assert_carried, fails, get, put
+from harness import MB, PAUSE, assert_carried, fails, get, put, python
 from prometheus_client.parser import text_string_to_metric_families
+from wire import FAR, site_network
 
 METRICS = "/srv/metrics"
 
@@ -13,6 +16,17 @@ METRICS = "/srv/metrics"
 def settles(pool, what, holds):
     """Wait until the jobs' Mb/s over three seconds are as `holds` wants."""
     pool.wait(what, lambda: print(found := rates([pool], 3)) or holds(found))
+
+
+def metrics_of(pool, group):
+    """The node's figures and the group's, by their name and their class or outcome."""
+    text = pool.attempt(f"cat {METRICS}/*.prom").stdout
+    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    return {
+        (one.name.removeprefix("condor_docker_net_"), one.labels.get("class", one.labels.get("outcome"))): one.value
+        for one in samples
+        if one.labels.get("group", group) == group
+    }
 
 
 @pytest.mark.core
@@ -38,6 +52,52 @@ def test_jobs_share_the_nodes_limit_through_a_restart_and_leave_nothing(pool, lo
         assert "for all jobs" in running(pool)[many[0].id]["NetworkThrottledBy"]
         pool.empty()
     pool.assert_as_before(before)
+
+
+def test_groups_get_even_shares_before_their_owners_do(pool, losses):
+    with pool.configured("DOCKER_NET_NODE_LIMIT = 40"):
+        alone = pool.submit(greedy(), accounting_group="small")
+        alices = pool.submit(greedy(), accounting_group="large")
+        bobs = pool.submit(greedy(), user="bob", count=2, accounting_group="large")
+        all_moving([pool], [alone, alices, *bobs])
+        shares = {alone.id: 20, alices.id: 10, bobs[0].id: 5, bobs[1].id: 5}
+        settles(pool, "the shares", lambda found: all(0.8 < found[job] / due < 1.2 for job, due in shares.items()))
+
+
+def test_auto_is_just_under_the_uplinks_speed_and_the_metrics_show_limits_drops_and_refusals(pool, losses):
+    knobs = f"""{CLASSES}
+DOCKER_NET_NODE_LIMIT = auto
+DOCKER_NET_NODE_LIMIT_STORAGE = 16
+DOCKER_NET_QUOTA = 500 GB
+DOCKER_NET_METRICS_DIR = {METRICS}
+"""
+    speed = int(pool.sh("cat /sys/class/net/$(ip route show default | awk '{print $5; exit}')/speed"))
+    flood = python(f"""
+import socket, time
+sender = socket.socket(type=socket.SOCK_DGRAM)
+sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+for _ in range(2000):
+    [sender.sendto(bytes(1400), ({STORAGE!r}, 9)) for _ in range(200)]
+    time.sleep(0.05)""")
+    metrics = functools.partial(metrics_of, pool, "metered")
+    with pool.changed(f"mkdir {METRICS}", f"rm -r {METRICS}"), pool.configured(knobs):
+        old = pool.wait("the metrics", metrics)
+
+        def has_grown(*key):
+            return metrics().get(key, 0) > old.get(key, 0)
+
+        job = pool.submit(flood, request_bandwidth=8, accounting_group="metered")
+        pool.submit("true", my_OutboundConnectivity="no").held()
+        pool.wait("the drops", lambda: has_grown("account_dropped_packets_total", None))
+        pool.wait("the refusal", lambda: has_grown("refused_starts_total", "hold"))
+        pool.wait("the job's time", lambda: metrics().get(("job_throttled_seconds_total", None)))
+        new, queues = metrics(), pool.sh("tc class show dev cdnupToJobs; tc class show dev cdnupFromJobs")
+        assert running(pool)[job.id]["NetworkThrottledBy"] == "its own request of 8 Mb/s"
+        pool.empty()
+    assert sum(" root " in line and f"ceil {speed * 95 // 100}Mbit" in line for line in queues.splitlines()) == 2
+    assert [new["node_limit_bytes_per_second", name] for name in ("any", "storage")] == [0.95 * speed * 125_000, 2 * MB]
+    assert (new["job_limit_bytes_per_second", None], new["job_quota_bytes", None]) == (MB, 500_000 * MB)
+    assert [new[key] - old[key] for key in new if key[0] == "refused_starts_total"] == [1, 0, 0]
 
 
 def test_owners_groups_and_classes_have_limits_of_their_own(pool, losses):
@@ -78,12 +138,7 @@ DOCKER_NET_METRICS_DIR = {METRICS}
 DOCKER_NET_METRICS_BY_JOB = false
 """
 
-    def metrics():
-        text = pool.attempt(f"cat {METRICS}/*.prom").stdout
-        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-        mine = (one for one in samples if one.labels.get("group", "told") == "told")
-        return {(one.name.removeprefix("condor_docker_net_"), one.labels.get("class")): one.value for one in mine}
-
+    metrics = functools.partial(metrics_of, pool, "told")
     script = fails("busybox nc -w 20 192.0.2.2 25 </dev/null") + f"({get(50 * MB)}) >/dev/null 2>&1 &\n"
     with pool.changed(f"mkdir {METRICS}", f"rm -r {METRICS}"), pool.configured(knobs):
         old = pool.wait("the metrics", metrics)
@@ -135,9 +190,29 @@ def test_a_mistyped_policy_or_request_works_as_meant_or_is_named(pool):
         assert "did you mean request_bandwidth?" in done.stdout + done.stderr
         done = pool.attempt("condor_submit executable=/bin/true request_bandwidth=5 hold=true -queue 1", user="alice")
         assert not done.returncode and "did you mean" not in done.stdout + done.stderr
+    doubtful = 'DOCKER_NET_MODE = TARGET.Onwer == "bob" ? "none" : undefined\nDOCKERNET_QUOTA = 1 GB\n'
+    with pool.configured(doubtful + "DOCKER_NET_BANDWIDTH = TARGET.Owner == bob ? 10 : 100"):
+        told = " ".join(pool.sh("condor_docker_net doctor").split())
+        for words in ("did you mean Owner?", "did you mean DOCKER_NET_QUOTA?", 'write "bob" for text'):
+            assert words in told
     with pool.configured('DOCKER_NET_EGRESS = TARGET.Owner == "bob" ? "deny 10.0.0/8" : undefined'):
         done = pool.attempt("condor_docker_net doctor")
         assert done.returncode == 1 and "10.0.0/8" in done.stdout
         pool.wait_problem("DOCKER_NET_EGRESS")
         waiting = pool.submit("true", user="bob")
     assert waiting.succeeded().get("NumHolds", 0) == 0
+
+
+@pytest.mark.slow
+def test_jobs_in_node_mode_and_on_a_bridge_share_the_nodes_limit(pool, losses):
+    knobs = f"""DOCKER_NET_NODE_LIMIT = 30
+DOCKER_NET_MODE = TARGET.WantMode
+DOCKER_NET_BRIDGE = site
+DOCKER_NET_BRIDGE_ADDRESSES = 198.51.100.10-198.51.100.12/24 via {FAR}"""
+    with site_network(pool), pool.configured(knobs):
+        modes = {"nat": "192.0.2.2", "node": "192.0.2.2", "bridge": FAR}
+        jobs = [pool.submit(greedy(host), my_WantMode=f'"{mode}"') for mode, host in modes.items()]
+        all_moving([pool], jobs)
+        assert [running(pool)[job.id]["NetworkMode"] for job in jobs] == list(modes)
+        settles(pool, "thirds", lambda found: all(7 < found[job.id] < 12 for job in jobs) and sum(found.values()) < 31)
+        pool.empty()

@@ -6,7 +6,8 @@ import time
 
 import headers
 import pytest
-from harness import COMPLETED, DAEMON, HELD, MB, Job, MiB, assert_carried, get, write_direct
+from harness import DAEMON, MB, MiB, assert_carried, get, write_direct
+from jobs import COMPLETED, HELD, Job
 
 # Not the one that a starting startd asks what it can do: without that answer it matches no job, with or without us.
 STARTER = "^condor_starter -f "

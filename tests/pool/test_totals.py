@@ -1,6 +1,7 @@
 """Known amounts in, the figures that a user sees out."""
 
 import pytest
+from control import url, web_server
 from harness import MB, PAUSE, MiB, assert_carried, both_universes, get, put, python, spike, write_direct
 
 SLOW_PLUGIN = """#!/bin/sh
@@ -14,8 +15,11 @@ echo '[TransferSuccess = true; TransferUrl = "slow://x"; TransferFileName = "out
 @both_universes
 @pytest.mark.smoke
 def test_a_short_job_ends_with_exact_totals(pool, universe):
-    job = pool.submit(get(20 * MB) + put(5 * MB) + write_direct(20) + spike(100), universe)
-    ad = job.succeeded()
+    with web_server(pool):
+        work = get(20 * MB) + put(5 * MB) + write_direct(20) + spike(100)
+        job = pool.submit(work, universe, transfer_input_files=url(3 * MB))
+        ad = job.succeeded()
+    assert 3 * MB < ad["NetworkStagedIn"] < 3.3 * MB
     assert_carried(ad["NetworkIn"], 20 * MB)
     assert_carried(ad["NetworkOut"], 5 * MB)
     assert 20 * MiB <= ad["BlkioWriteBytes"] <= 21 * MiB

@@ -3,7 +3,8 @@
 import contextlib
 import json
 
-from harness import CONFIG_D, GUEST, IDLE, LIBEXEC
+from harness import CONFIG_D, GUEST, LIBEXEC
+from jobs import IDLE
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ pytest.register_assert_rewrite("grid", "sites")
 def hosts(running_hosts):
     """The execute point and the access point. No test may leave a job behind, or a traceback in their logs."""
     ep, ap = running_hosts
-    yield ep, ap
+    with ep.watching_repeats():
+        yield ep, ap
     print(
         ap.attempt("condor_q -allusers -long | grep -E '^(JobStatus|Shadow|Docker|Net|.*RemoteHost|HoldReason)'").stdout
     )
@@ -28,7 +29,8 @@ def losses(hosts):
 @pytest.fixture
 def grid(running_grid):
     """No test may leave a job or a container behind, a queue in an error state, or a traceback in the daemon's log."""
-    yield running_grid
+    with running_grid.watching_repeats():
+        yield running_grid
     print(running_grid.sh("qstat -f -explain aE -u '*'; tail -n 20 /var/spool/gridengine/execd/*/messages"))
     running_grid.attempt("qdel -u '*'")
     running_grid.wait("an empty cluster", lambda: not running_grid.attempt(running_grid.LEFT).stdout)

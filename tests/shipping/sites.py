@@ -8,7 +8,8 @@ import tarfile
 from unittest import mock
 
 import headers
-from harness import CHECKOUT, CONFIG_D, GUEST, POOL_NAME, Job, Pool, sandbox
+from harness import CHECKOUT, CONFIG_D, GUEST, POOL_NAME, Pool, sandbox
+from jobs import Job
 
 _LEDGERS = "/var/lib/condor_docker_net"
 # Slow enough that totals go through the collector, and quick enough that we see the shadow write.
@@ -120,7 +121,8 @@ def own_pool(*options):
             sandbox("up", *options, check=True)
             near.copy(CHECKOUT / "tests/guest", GUEST)
             near.start_far_server()
-            yield near, far
+            with near.watching_repeats():
+                yield near, far
         finally:
             near.disconnect()
             far.disconnect()

@@ -28,6 +28,14 @@ def own(count, host="192.0.2.2"):
     return {"transfer_plugins": "own=/home/alice/own_plugin", "transfer_input_files": f"own://{host}/{count}"}
 
 
+def uploads(ap, job, begin, end, size):
+    """The job's connections to the storage that whois finds for that time, and that ended with so many bytes sent."""
+    begin, end = (time.strftime("%F %T", time.gmtime(when)) for when in (begin, end))
+    ask = f"condor_docker_net whois --pool -b '{begin}' -e '{end}' --to {STORAGE}:{WEB} --json"
+    rows = (row for row in json.loads(ap.attempt(ask).stdout or "[]") if row["ClusterId"] == job.cluster)
+    return [row for row in rows if row["Until"] and (row["BytesOut"] or 0) > size]
+
+
 def test_staging_is_counted_live_and_in_all_accounts(hosts, losses):
     ep, ap = hosts
     assert "staging" not in ep.sh("condor_docker_net doctor")  # its rules are not the site's
@@ -58,19 +66,23 @@ def test_staging_is_counted_live_and_in_all_accounts(hosts, losses):
     by_class = {row["Class"]: row for row in json.loads(ap.sh("condor_qacct --by class --json"))}
     assert by_class["storage"]["StagedOutBytes"] >= run["NetworkStagedOut_storage"]
     (record,) = ep.ledger(f"cluster = {job.cluster}")
-    after_the_job = time.strftime("%F %T", time.gmtime(record["ended"] + 3))
-    ask = f"condor_docker_net whois --pool --at '{after_the_job}' --to {STORAGE}:{WEB} --summary --json"
-    ap.wait(
-        "whois",
-        lambda: [
-            row
-            for row in json.loads(ap.attempt(ask).stdout or "[]")
-            if row["ClusterId"] == job.cluster and (row["BytesOut"] or 0) > 7 * MB
-        ],
-    )
+    (upload,) = ap.wait("the closed upload", lambda: uploads(ap, job, record["started"], time.time(), 7 * MB))
+    assert int(record["ended"]) <= upload["From"] <= upload["Until"] + 1
     assert "staging" not in ep.wait(
         "the end", lambda: not ep.sh("ls /run/condor_docker_net/journal") and ep.sh("find /sys/fs/cgroup -type d")
     )
+
+
+def test_whois_follows_a_long_upload_to_its_end_and_no_further(hosts, losses):
+    ep, ap = hosts
+    files = {"transfer_output_files": "result", "transfer_output_remaps": f'"result = {url(0, STORAGE)}"'}
+    with ep.configured("DOCKER_NET_STAGING = police\nDOCKER_NET_BANDWIDTH = 4"):
+        job = ap.submit(f"head -c {8 * MB} /dev/zero >result", **files)
+        job.succeeded()
+    accounted(ap, job)
+    ended = ep.ledger(f"cluster = {job.cluster}")[0]["ended"]
+    (upload,) = ap.wait("the upload", lambda: uploads(ap, job, ended + 10, time.time(), 8 * MB))
+    assert upload["Until"] > ended + 12 and not uploads(ap, job, upload["Until"] + 5, upload["Until"] + 10, 0)
 
 
 def test_under_police_url_transfers_obey_rules_quota_and_rate(hosts, losses):
@@ -136,6 +148,9 @@ def test_an_administrator_throttles_jobs_from_the_access_point(hosts, losses):
     ap.sh(f"{THROTTLE} --group Physics 10 Mb/s; {THROTTLE} --owner bob 6 --class storage --total")
     settles("10 Mb/s", lambda found: 7 < found[job.id] < 10.5)
     ap.wait("the job's log", lambda: "slowed by an admin's throttle of 10 Mb/s for group physics" in job.log())
+    metrics = "cat /var/lib/prometheus/node-exporter/*.prom"
+    ep.sh("mkdir -p /var/lib/prometheus/node-exporter")
+    ep.wait("the metrics", lambda: "\ncondor_docker_net_throttled_jobs 1.0\n" in ep.attempt(metrics).stdout)
     ap.write(f"{CONFIG_D}/61-admin", "ALLOW_ADMINISTRATOR = $(ALLOW_ADMINISTRATOR) bob@*\n")
     ap.sh("sandbox-service stop condor; sandbox-service start condor")
     ep.kill_daemon()

@@ -6,7 +6,8 @@ import re
 
 import dask_workers
 import pytest
-from harness import CONFIG_D, HELD, MB, PAUSE, MiB, assert_carried, get, put, spike, write_direct
+from harness import CONFIG_D, MB, PAUSE, MiB, assert_carried, get, put, spike, write_direct
+from jobs import HELD
 from sites import accounted, on_node, top, two_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.route]

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from control import greedy, rates
 from grid import DOCKER, KNOBS, cluster
 from harness import GUEST, MB, PAUSE, assert_carried, fails, get
 
@@ -94,6 +95,18 @@ def test_an_argument_cannot_pass_for_a_line_of_the_jobs_description(grid):
     harmless, forged = submit("one\ntwo=3"), submit("one\nacct_project=theirs")
     grid.wait("the error", lambda: "a line that begins with acct_project" in grid.sh(f"qstat -j {forged}"))
     assert [(bill["failed"], bill["exit_status"]) for bill in grid.wait("it", lambda: grid.qacct(harmless))] == [(0, 0)]
+
+
+def test_jobs_and_their_containers_share_the_nodes_limit_by_owner(grid):
+    def are_halves():
+        print(found := sorted(rates([grid], 3).values()))
+        return len(found) == 3 and 12 < found[2] < 17 and 12 < found[0] + found[1] < 17 and sum(found) < 31
+
+    with grid.knobs("DOCKER_NET_NODE_LIMIT = 30"), grid.with_losses():
+        jobs = [grid.qsub(f"{DOCKER} {get(10**6 * MB)}"), *(grid.qsub(greedy(), user="bob") for _ in range(2))]
+        grid.wait("the jobs", lambda: [job.state() for job in jobs] == ["r"] * 3)
+        grid.wait("their links", lambda: grid.sh("nft list tables").count("netdev") == 3)
+        grid.wait("halves", are_halves)
 
 
 def test_bandwidth_is_matched_and_shaped(grid):

@@ -5,7 +5,8 @@ import json
 import shlex
 
 import pytest
-from harness import CHECKOUT, GUEST, LIBEXEC, MB, PAUSE, RUNNING, assert_carried, get
+from harness import CHECKOUT, GUEST, LIBEXEC, MB, PAUSE, assert_carried, get
+from jobs import RUNNING
 from shipped import (
     SHIPPED,
     VENV,

@@ -5,7 +5,8 @@ import re
 import time
 
 import pytest
-from harness import CONFIG_D, HELD, MB, PAUSE, assert_carried, get
+from harness import CONFIG_D, MB, PAUSE, assert_carried, get
+from jobs import HELD
 from sites import accounted, on_node, pool_warnings, set_pace, top, two_hosts
 
 pytestmark = [pytest.mark.slow, pytest.mark.route]

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from harness import CHECKOUT, CONFIG_D, IDLE, LIBEXEC, MB, PAUSE, PORT, WHO, assert_carried, fails, get
+from harness import CHECKOUT, CONFIG_D, LIBEXEC, MB, PAUSE, PORT, WHO, assert_carried, fails, get
+from jobs import IDLE
 from shipped import SHIPPED, VENV, copy_source, download_dependencies, make_repository, pip, pip_install
 from sites import stock_pool
 

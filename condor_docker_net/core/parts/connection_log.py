@@ -2,11 +2,13 @@
 
 import asyncio
 import errno
+import math
 import os
 import socket
 import time
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from ... import paths
@@ -54,10 +56,19 @@ class ConnectionLog(Part):
 
     async def resume(self) -> None:
         if (link := self.run.part(Link).record.link) and not link.bridge:
-            self.node.shared(Tracer).claim([ip_address(text).packed for text in link.neighbours], self.run.spec)
+            self.node.shared(Tracer).claim([ip_address(text).packed for text in link.neighbours], self)
 
     async def release(self) -> None:
-        self.node.shared(Tracer).release(self.run.id)
+        self.node.shared(Tracer).release(self)
+
+
+@dataclass
+class _Claim:
+    """What one part of a run holds. A run's link goes when the job ends, and its staging only after the output."""
+
+    holder: RunSpec
+    keys: set[bytes] = field(default_factory=set)
+    released: float = math.inf  # on the monotonic clock
 
 
 class Tracer:
@@ -67,7 +78,7 @@ class Tracer:
         self._counts: Counter[str] = Counter()  # of connections, by run id
         self._notices: socket.socket | None = None
         self._events: list[Connection | Count] = []
-        self._released: dict[str, float] = {}  # when, by run id
+        self._claims: dict[Part, _Claim] = {}
         self._counted: set[Count] = set()  # at the last look at the kernel's table
         self._counted_at = self._count_due = self._copy_due = 0.0
         self._gaps: dict[str, Gap] = {}
@@ -78,22 +89,38 @@ class Tracer:
     def _log(self) -> Log:
         return Log(paths.connections(self._node.settings.ledger))
 
-    def claim(self, addresses: list[bytes], holder: RunSpec) -> None:
+    def claim(self, addresses: list[bytes], part: Part) -> None:
+        holder = part.run.spec
         if self._notices and any(self._holders.get(address, holder).id != holder.id for address in addresses):
             self._receive(self._notices)  # the last moment to read the events of the addresses' old holder
         self._holders |= dict.fromkeys(addresses, holder)
-        self._released.pop(holder.id, None)
+        self._claims[part] = _Claim(holder, self._claims.get(part, _Claim(holder)).keys | set(addresses))
 
-    def release(self, run_id: str) -> None:
-        self._released.setdefault(run_id, time.monotonic())
+    def release(self, part: Part) -> None:
+        if claim := self._claims.get(part):
+            claim.released = min(claim.released, time.monotonic())
 
     def _forget(self, before: float) -> None:
-        """Forget the runs that were released before that time, and have lingered."""
+        """Forget what was released before that time, and has lingered.
+
+        We will not hear when the kernel drops a forgotten run's last connections, so they end with the run.
+        """
         before = min(before, time.monotonic() - _LINGER_SECONDS)
-        if gone := {run_id for run_id, when in self._released.items() if when < before}:
-            self._holders = {address: holder for address, holder in self._holders.items() if holder.id not in gone}
-            for run_id in gone:
-                del self._counts[run_id], self._released[run_id]
+        gone = [self._claims.pop(part) for part, claim in [*self._claims.items()] if claim.released < before]
+        if not gone:
+            return
+        keys = {(key, claim.holder.id) for claim in gone for key in claim.keys}
+        self._holders = {key: holder for key, holder in self._holders.items() if (key, holder.id) not in keys}
+        staying = {claim.holder.id for claim in self._claims.values()}
+        over = {
+            one.holder.id: one for one in sorted(gone, key=lambda one: one.released) if one.holder.id not in staying
+        }
+        for run_id in over:
+            del self._counts[run_id]
+        for count in self._counted if len(self._events) < _MAX_WAITING else ():
+            if claim := over.get(count.run_id):
+                second = int(time.time() - time.monotonic() + claim.released)
+                self._events.append(Connection(count.run_id, claim.holder.job, count.ends, second, second))
 
     async def trace(self) -> None:
         """Log connections for as long as the knob asks for it. A failure here keeps no job from running."""
@@ -155,7 +182,7 @@ class Tracer:
     async def _count(self) -> None:
         """Log the bytes of open connections, which the kernel announces only when it forgets them."""
         began, holders = time.monotonic(), dict(self._holders)
-        has_endings = any(when >= self._counted_at for when in self._released.values())
+        has_endings = any(self._counted_at <= claim.released <= began for claim in self._claims.values())
         if holders and began >= self._count_due and (has_endings or began - self._counted_at >= _COUNT_SECONDS):
             counts = await asyncio.to_thread(_counts, holders)
             if len(self._events) < _MAX_WAITING:

@@ -51,6 +51,7 @@ class Limiter:
         self.allowances: dict[str, tuple[float, float]] = {}  # this node's part of each total throttle, in and out
         self._node = node
         self._lock = asyncio.Lock()
+        self._asked = self._served = 0  # calls of `update`
         self._trees = [shared_queues.Tree(device) for device in shared_queues.DEVICES]
         self._loads: list[dict[Lane, Load]] = [{}, {}]
         self._plans = [Plan({}, {}, {}), Plan({}, {}, {})]
@@ -128,35 +129,42 @@ class Limiter:
             member.note(limit, seconds, dropped)
 
     async def update(self) -> None:
-        """Bring the shared queues in line with the members and their demand. Without members they are removed."""
+        """Bring the shared queues in line with the members and their demand. All who are waiting share one plan."""
+        mine = self._asked = self._asked + 1
         async with self._lock:
-            if not (seated := [member for member in self.members.values() if member.policy.seat]):
-                self._wanted.clear()
-                if any(map(links.exists, shared_queues.DEVICES)):
-                    await asyncio.to_thread(links.delete, *shared_queues.DEVICES)
-                return
-            if not all(map(links.exists, shared_queues.DEVICES)):
-                await asyncio.to_thread(shared_queues.ensure_devices)
-                for tree in self._trees:
-                    tree.forget()
-                for member in seated:  # whose rules name the old devices
-                    member.reapply()
-            numbers = {lane: number for member in seated for lane, number in member.lanes().items()}
-            guarantees, on_top = {each.run.id: each.policy.guarantee for each in seated}, self.node_limits()
-            caps, totals = list(self._caps(seated)), _totals(seated)
-            for way, tree in enumerate(self._trees):
-                loads = {lane: self._loads[way].get(lane, Load()) for lane in numbers}
-                shared = [
-                    Cap(name_of(t), self.allowances.get(t.name, (t.rate,) * 2)[way], its) for t, its in totals.items()
-                ]
-                if self._inputs[way] != (inputs := (loads, guarantees, caps + shared, on_top)):
-                    self._inputs[way], self._plans[way] = inputs, fair_shares.plan(*inputs)
-                if totals:
-                    demands = fair_shares.demands_of(loads)
-                    free = fair_shares.allocate(demands, fair_shares.promises(demands, guarantees), caps)[0]
-                    self._note_wanted(way, {t.name: sum(free[lane] for lane in its) for t, its in totals.items()})
-                leaves = {fair_shares.path(lane, on_top): number for lane, number in numbers.items()}
-                await asyncio.to_thread(tree.apply, self._plans[way].tree, leaves)
+            if self._served < mine:
+                covered = self._asked
+                await self._update()
+                self._served = covered
+
+    async def _update(self) -> None:
+        if not (seated := [member for member in self.members.values() if member.policy.seat]):
+            self._wanted.clear()
+            if any(map(links.exists, shared_queues.DEVICES)):
+                await asyncio.to_thread(links.delete, *shared_queues.DEVICES)
+            return
+        if not all(map(links.exists, shared_queues.DEVICES)):
+            await asyncio.to_thread(shared_queues.ensure_devices)
+            for tree in self._trees:
+                tree.forget()
+            for member in seated:  # whose rules name the old devices
+                member.reapply()
+        numbers = {lane: number for member in seated for lane, number in member.lanes().items()}
+        guarantees, on_top = {each.run.id: each.policy.guarantee for each in seated}, self.node_limits()
+        caps, totals = list(self._caps(seated)), _totals(seated)
+        for way, tree in enumerate(self._trees):
+            loads = {lane: self._loads[way].get(lane, Load()) for lane in numbers}
+            shared = [
+                Cap(name_of(t), self.allowances.get(t.name, (t.rate,) * 2)[way], its) for t, its in totals.items()
+            ]
+            if self._inputs[way] != (inputs := (loads, guarantees, caps + shared, on_top)):
+                self._inputs[way], self._plans[way] = inputs, fair_shares.plan(*inputs)
+            if totals:
+                demands = fair_shares.demands_of(loads)
+                free = fair_shares.allocate(demands, fair_shares.promises(demands, guarantees), caps)[0]
+                self._note_wanted(way, {t.name: sum(free[lane] for lane in its) for t, its in totals.items()})
+            leaves = {fair_shares.path(lane, on_top): number for lane, number in numbers.items()}
+            await asyncio.to_thread(tree.apply, self._plans[way].tree, leaves)
 
     def _note_wanted(self, way: int, rates: Mapping[str, float]) -> None:
         now = time.monotonic()

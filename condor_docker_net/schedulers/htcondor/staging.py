@@ -67,9 +67,7 @@ class Staging(Part):
             self._claim()
 
     def _claim(self) -> None:
-        self.node.shared(Tracer).claim(
-            [*map(connection_log.key_of_mark, staging_rules.marks(self._pid))], self.run.spec
-        )
+        self.node.shared(Tracer).claim([*map(connection_log.key_of_mark, staging_rules.marks(self._pid))], self)
 
     async def begin(self, attempt: str) -> None:
         """Put the rules in force, and then move the starter. Raises an Error if that cannot be done.
@@ -266,7 +264,7 @@ class Staging(Part):
 
     async def release(self) -> None:
         record = self.record
-        self.node.shared(Tracer).release(self.run.id)
+        self.node.shared(Tracer).release(self)
         if self._read_rules():
             await asyncio.to_thread(nftables.run, staging_rules.removal(self._pid, record.rules))
         record.rules = []
