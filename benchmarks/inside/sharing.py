@@ -71,9 +71,9 @@ def cost() -> None:
     (namespace,) = sh("ls /run/condor_docker_net/netns/*").split()
     Jobs(TRICKLE, CROWD - 1).started()
     for label, limit in (("without sharing", "off"), ("with sharing", "200G")):
+        began = time.monotonic()
         with _node_limit(limit):
             if limit != "off":
-                began = time.monotonic()
                 pool.wait("the jobs' tables", lambda: sh("nft list tables").count("netdev") == CROWD)
                 print(f"  all had joined the shared queues after {time.monotonic() - began:.0f} s")
             time.sleep(INTERVAL)

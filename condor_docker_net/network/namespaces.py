@@ -36,6 +36,10 @@ def is_ours(pid: int) -> bool:
     return identity(of_process(pid)) == _NODE
 
 
+def is_thread_on_node() -> bool:
+    return identity(OWN) == _NODE
+
+
 def is_pinned(path: Path) -> bool:
     return path.exists() and identity(path)[0] == _NODE[0]
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from ..kernel.batches import Batcher
 from ..kernel.system import run_program
-from . import netlink
+from . import namespaces, netlink
 
 SUBSYSTEM = 10 << 8  # NFNL_SUBSYS_NFTABLES
 NFT_MSG_GETTABLE, NFTA_TABLE_NAME = 1, 1
@@ -31,9 +32,17 @@ def deleted(family: str, name: str) -> str:
     return f"table {family} {name}\ndelete table {family} {name}\n"
 
 
+def _nft(commands: str) -> None:
+    run_program("nft", "-f", "-", stdin=commands)
+
+
+# nft begins by reading all tables, and reads them again whenever another call has changed one meanwhile.
+_ON_THE_NODE = Batcher(_nft, most=32)
+
+
 def run(commands: str) -> None:
     """Carry out the commands atomically, in the calling thread's network namespace."""
-    run_program("nft", "-f", "-", stdin=commands)
+    (_ON_THE_NODE.run if namespaces.is_thread_on_node() else _nft)(commands)
 
 
 def tables() -> set[str]:
