@@ -133,8 +133,8 @@ def _add_interface(interface: Interface, link: Link, mac: str | None, worn: set[
     name = interface.name
     if name not in ("lo", link.job_name):
         parent, mtu = socket.if_nametoindex(link.job_name), min(interface.mtu, link.mtu)
-        request = routing.add_macvlan(name, mac, mtu, parent) if mac else routing.add_ifb(name, interface.mtu)
-        links.change(request, *[routing.set_mac(name, str(interface.mac))] * bool(interface.mac and not mac))
+        idle = routing.add_ifb(name, interface.mtu, interface.mac)  # which carries nothing
+        links.change(routing.add_macvlan(name, mac, mtu, parent) if mac else idle)
     index, addresses = socket.if_nametoindex(name), interface.routable
     if name != "lo":
         links.silence_ipv6(name, enabled=has_ipv6)

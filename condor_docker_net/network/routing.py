@@ -44,10 +44,11 @@ def add_veth(name: str, mac: str, peer: str, peer_mac: str, mtu: int, namespace:
     return RTM_NEWLINK, _NEW, _link(name, attribute(IFLA_ADDRESS, _mac(mac)), both, kind)
 
 
-def add_ifb(name: str, mtu: int) -> Request:
-    """ip link add NAME txqueuelen 1000 type ifb"""
+def add_ifb(name: str, mtu: int, mac: str | None = None) -> Request:
+    """ip link add NAME txqueuelen 1000 [address MAC] type ifb; its address cannot be changed later."""
+    address = attribute(IFLA_ADDRESS, _mac(mac)) if mac else b""
     kind = attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "ifb"))
-    return RTM_NEWLINK, _NEW, _link(name, attribute(IFLA_MTU, mtu), attribute(IFLA_TXQLEN, 1000), kind)
+    return RTM_NEWLINK, _NEW, _link(name, attribute(IFLA_MTU, mtu), attribute(IFLA_TXQLEN, 1000), address, kind)
 
 
 def add_macvlan(name: str, mac: str, mtu: int, parent: int) -> Request:
@@ -55,11 +56,6 @@ def add_macvlan(name: str, mac: str, mtu: int, parent: int) -> Request:
     kind = attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "macvlan"))
     settings = attribute(IFLA_LINK, parent), attribute(IFLA_ADDRESS, _mac(mac)), attribute(IFLA_MTU, mtu)
     return RTM_NEWLINK, _NEW, _link(name, *settings, kind)
-
-
-def set_mac(name: str, mac: str) -> Request:
-    """ip link set NAME address MAC"""
-    return RTM_SETLINK, 0, _link(name, attribute(IFLA_ADDRESS, _mac(mac)))
 
 
 def set_state(name: str, *, up: bool, alias: str = "") -> Request:

@@ -154,17 +154,16 @@ class Pool:
 
     @contextlib.contextmanager
     def watching_repeats(self):
-        self.repeats = headers.Repeats(self)
-        headers.WITNESSES.append(self.repeats)
+        headers.WITNESSES.append(headers.Repeats(self))
         try:
             yield
         finally:
-            headers.WITNESSES.remove(self.repeats)
+            headers.WITNESSES.pop()
 
     @contextlib.contextmanager
     def with_losses(self):
         """For transfers under a rate limit, which drops packets: only with SACK does TCP repeat just those."""
-        self.repeats.has_losses = True
+        headers.WITNESSES[-1].has_losses = True
         with self.changed(*(f"sysctl -q net.ipv4.tcp_sack={value}" for value in (1, 0)), far=True):
             yield
 

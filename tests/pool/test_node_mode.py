@@ -4,7 +4,7 @@ import json
 
 import dask_workers
 import pytest
-from harness import MB, assert_carried
+from harness import MB, assert_carried, get
 from peers import REFUSED, host_serving, in_job, on_host, serving
 
 NODE, NODE6, SECOND = "192.0.2.1", "2001:db8:1::1", "10.20.0.1"
@@ -62,6 +62,15 @@ import peer, threading"""
     ]"""
     with host_serving(pool, calling_back, far=True), host_serving(pool, calling_back):
         assert in_job(pool, asking, ask)[0] == [FAR[NODE]] * 2 + [NODE] * 2 + [REFUSED] * 4 + [FAR[NODE]]
+
+
+def test_a_job_sees_the_nodes_cards_that_have_no_address(pool):
+    """Such as a spare one, or a member of a bond or a bridge."""
+    cards = "ip link add eno7 up type veth peer name eno8; ip link add br7 up type bridge; ip link set eno7 master br7"
+    look = "for name in eno7 eno8 br7; do cat /sys/class/net/$name/address /sys/class/net/$name/mtu; done\n"
+    with pool.changed(cards, "ip link delete eno7; ip link delete br7"):
+        job = pool.submit(look + get(MB))
+        assert (job.succeeded()["NetworkMode"], job.output()) == ("node", pool.sh(look))
 
 
 def test_a_job_uses_the_nodes_interfaces_by_name(pool):

@@ -87,6 +87,7 @@ for _ in range(2000):
             return metrics().get(key, 0) > old.get(key, 0)
 
         job = pool.submit(flood, request_bandwidth=8, accounting_group="metered")
+        pool.submit(PAUSE)  # without a job that may use it all, no queue is as wide as the limit
         pool.submit("true", my_OutboundConnectivity="no").held()
         pool.wait("the drops", lambda: has_grown("account_dropped_packets_total", None))
         pool.wait("the refusal", lambda: has_grown("refused_starts_total", "hold"))
