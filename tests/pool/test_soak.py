@@ -44,13 +44,16 @@ def test_crashes_lose_nothing(pool, pytestconfig):
         # One of each first, so that a short run has them all.
         plan = [*chance.sample(list(FAULTS), len(FAULTS))]
         plan += chance.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=count // 4)
-        columns = "ClusterId,ProcId,JobStatus,HoldReason,DockerNetRun,NetworkIn"
+        columns = "ClusterId,ProcId,JobStatus,HoldReason,NetworkIn,DockerNetRun,DockerNetRunStart,JobCurrentStartDate"
         while queue := pool.ads(f"condor_q -allusers -attributes {columns}"):
             assert time.monotonic() - reached.setdefault(len(queue), time.monotonic()) < 180, "the jobs do not end"
             for ad in queue:
-                key = ad["ClusterId"], ad["ProcId"], ad.get("DockerNetRun")
-                assert (ad.get("NetworkIn") or 0) >= highest.get(key, 0), f"the total of {key} fell"
-                highest[key] = ad.get("NetworkIn") or 0
+                key, shown = (ad["ClusterId"], ad["ProcId"]), ad.get("NetworkIn") or 0
+                # Edits arrive one by one. Until the last, which declares the run, a total may be that of any run.
+                if ad.get("DockerNetRunStart") == ad.get("JobCurrentStartDate"):
+                    key += (ad.get("DockerNetRun"),)
+                    assert shown >= highest.get(key, 0), f"the total of {key} fell"
+                highest[key] = max(shown, highest.get(key, 0))
                 if ad["JobStatus"] == HELD:  # HTCondor holds a Docker job whose dockerd died, with or without us
                     assert key[0] == clusters[1].cluster and "docker_net" not in ad["HoldReason"], ad
                     holds.add((key, ad["HoldReason"]))
@@ -70,7 +73,9 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     records = {(row["cluster"], row["proc"], row["run_number"]): row for row in rows}
     assert len(records) == len(rows), "a run has two records"
     assert len(history) == count // 2 * 2 and all(ad["JobStatus"] == COMPLETED for ad in history)
-    assert all(key in records and records[key]["network_in"] >= seen for key, seen in highest.items() if seen)
+    for key, seen in highest.items():
+        counted = [row["network_in"] or 0 for run, row in records.items() if run[: len(key)] == key]
+        assert seen <= max(counted, default=0), f"the ad of {key} showed more than the ledger has"
     failed = [ad for ad in history if ad.get("ExitCode") != 0]
     # Only a container that died with its dockerd may fail, and it does so without us too.
     assert all(ad["ClusterId"] == clusters[1].cluster and ad.get("ExitCode") != 1 for ad in failed), failed

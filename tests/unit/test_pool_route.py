@@ -229,6 +229,19 @@ def test_a_queued_job_gets_its_last_runs_record_once(accounts):
     assert not courier.edits
 
 
+@pytest.mark.parametrize("is_over", [False, True])
+def test_a_runs_start_is_written_after_its_totals_and_its_number(accounts, is_over):
+    earlier = {"NetworkIn": 900, "DockerNetRun": 1, "DockerNetRunStart": 50}
+    courier = Courier(queued(1, NumShadowStarts=2, JobStatus=5 if is_over else 2, **earlier))
+    if is_over:
+        accounts.add([reports.of_record(record(1, run=2))])
+        editor(courier, accounts).settle()
+    else:
+        editor(courier).follow([row(1, DockerNetRun=2, NetworkIn=70)])
+    names = [name for _, name, _ in courier.edits]
+    assert names.index("NetworkIn") < names.index("DockerNetRun") < names.index("DockerNetRunStart")
+
+
 def test_totals_take_one_route_at_a_time():
     route = Route(SimpleNamespace(config=Config()))
     start = route._began
