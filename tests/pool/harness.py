@@ -29,6 +29,7 @@ PORT = 5001
 MB = 10**6
 MiB = 1 << 20
 _OF_A_RUN = r"container |rule inet condor_docker_net_limits open: (elements|[0-9])"
+_OF_A_BRIDGE = r'rule inet condor_docker_net isolation: iifname "(.+)" oifname "\1" accept'
 
 both_universes = pytest.mark.parametrize("universe", ["vanilla", "docker"])
 
@@ -312,7 +313,14 @@ class Pool:
             self.wait("an empty pool", lambda: not self.sh(left))
 
     def inventory(self):
-        return sorted(self.sh(f"sh {GUEST}/inventory.sh").splitlines())
+        """Waits for the daemon's next check of the firewall, if that still names a bridge that a test has removed."""
+
+        def settled():
+            text = self.sh(f"sh {GUEST}/inventory.sh")
+            links = re.findall(r"^link (.+?):?$", text, re.M)
+            return set(re.findall(_OF_A_BRIDGE, text)) <= set(links) and sorted(text.splitlines())
+
+        return self.wait("the firewall to forget a bridge", settled)
 
     def assert_as_before(self, before):
         """What was still being removed after an earlier test's jobs may have gone meanwhile."""
