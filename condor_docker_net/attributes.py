@@ -30,7 +30,7 @@ class Attribute:
     cumulative: bool = False
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     data = text.encode(errors="replace")
     return text if len(data) <= _MAX_TEXT else data[:_MAX_TEXT].decode(errors="ignore") + "..."
 
@@ -77,6 +77,7 @@ CLASS_PREFIXES = ("NetworkIn_", "NetworkOut_")
 
 STAGED = ("NetworkStagedIn", "NetworkStagedOut")
 THROTTLED_SECONDS, THROTTLED_BY = "NetworkThrottledSeconds", "NetworkThrottledBy"
+WOULD_HAVE = "DockerNetWouldHave"
 OWN_REQUEST = "its own request"  # how THROTTLED_BY then begins
 FIRST_DENIED, BANDWIDTH_USAGE, HOLD_CODE = "NetworkFirstDenied", "BandwidthUsage", "DockerNetHoldCode"
 
@@ -104,6 +105,7 @@ DETAILS = (
     Attribute("NetworkQuotaBytes", "bytes", "the run's quota"),
     Attribute("NetworkQuotaExceeded", "boolean", "whether a quota has cut the job off, from all or from one class"),
     Attribute("NetworkQuotaUsed", "string", "which quota that was"),
+    Attribute(WOULD_HAVE, "string", "under `DOCKER_NET_ENFORCE = false`, what the policy would have done; or empty"),
     Attribute(HOLD_CODE, "number", "the `HoldReasonSubCode`, if we have had the job held"),
     Attribute("NetworkVLAN", "number", "a bridged job's VLAN"),
     Attribute("AdoptedCpuSeconds", "seconds", "CPU time of adopted work, which HTCondor's own figures lack"),
@@ -184,7 +186,7 @@ def of_run(record: Record) -> dict[str, Value]:
     """Return a run's attributes. DockerNetState is last, so that "final" never arrives before the final figures."""
     values: dict[str, Value] = {total.name: getattr(record.usage, total.field) for total in TOTALS}
     state = "running" if record.ended is None else "final"
-    facts = record.mode, record.address, record.job.run_number, _shortened(record.gaps), state
+    facts = record.mode, record.address, record.job.run_number, shortened(record.gaps), state
     return values | record.details | {fact.name: value for fact, value in zip(FACTS, facts, strict=True)}
 
 

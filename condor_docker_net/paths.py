@@ -6,9 +6,11 @@ from .wire import protocol
 
 LIBEXEC = Path(protocol.LIBEXEC)
 ENTER_HELPER = Path(protocol.ENTER_HELPER)
+NODE_CONF = LIBEXEC / "node.conf"
 SOCKET = Path(protocol.SOCKET)
 RUNTIME = SOCKET.parent
 LOCK = RUNTIME / "daemon.lock"
+SETUP_LOCK = RUNTIME / "setup.lock"
 JOURNAL = RUNTIME / "journal"
 NAMESPACES = RUNTIME / "netns"
 HOSTS = RUNTIME / "hosts"

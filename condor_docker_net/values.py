@@ -118,6 +118,9 @@ class Policy:
     seat: int = 0  # its number in the node's shared queues, if it has come to need them
     lanes: tuple[str, ...] = ()  # the classes that have a queue of their own there
     polices_staging: bool = False
+    unenforced: "Policy | None" = None  # under DOCKER_NET_ENFORCE = false, what would have been decided
+    refusal: str = ""  # or how the job would then have been kept from starting
+    has_detour: bool = False  # the kernel has no egress hook; see network/detour.py
 
     @property
     def ceiling(self) -> float:

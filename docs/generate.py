@@ -7,9 +7,9 @@ from pathlib import Path
 from condor_docker_net import attributes
 from condor_docker_net.install import dropins
 from condor_docker_net.settings import knobs
-from condor_docker_net.settings.config import Config
 
 TOP = Path(__file__).resolve().parents[1]
+PACKAGED = "/usr/lib/condor_docker_net/bin/condor_docker_net"  # where the .deb and the RPM have the program
 
 
 def _with_table(page: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> tuple[Path, str]:
@@ -42,8 +42,8 @@ def files() -> dict[Path, str]:
     settings = [(f"`{k.name}`", f"`{k.default}`" if k.default else "none", k.help) for k in knobs.KNOBS.values()]
     return dict(
         [
-            (TOP / "config.d" / dropins.EP_NAME, dropins.execute_point(Config(), None, {"Bandwidth": "10000"})),
-            (TOP / "config.d" / dropins.AP_NAME, dropins.access_point()),
+            (TOP / "config.d" / dropins.EP_NAME, dropins.execute_point()),
+            (TOP / "config.d" / dropins.AP_NAME, dropins.access_point(PACKAGED)),
             _with_table("attributes.md", ("attribute", "unit", "meaning"), job),
             _with_example("hooks.md", "sh", "hooks/finish.d/50-bill"),
             _with_example("devices.md", "python", "fpga_plugin/fpga_plugin.py"),

@@ -88,7 +88,8 @@ cp -al '{root}/.' '%{{buildroot}}'
 {_STEP} installed
 
 %preun
-[ "$1" != 0 ] || {_STEP} removing
+# If jobs are running the package stays, and the node must take jobs again.
+[ "$1" != 0 ] || {_STEP} removing || {{ {_STEP} installed; exit 1; }}
 
 %postun
 [ ! -d /run/systemd/system ] || systemctl daemon-reload

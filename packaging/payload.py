@@ -45,7 +45,7 @@ def stage(root: Path, wheel: Path, date: str) -> None:
         _write(root, files.PACKAGED_UNIT_DIRECTORY / unit.path.name, unit.content)
     for name, text in manuals.pages(date).items():
         _write(root, Path(f"/usr/share/man/man{name[-1]}/{name}.gz"), gzip.compress(text.encode(), mtime=0))
-    for pattern in ("README.md", "docs/*.md", "config.d/*.conf"):
+    for pattern in ("README.md", "docs/*.md", "config.d/*.conf", "monitoring/*", "ansible/roles/*/*/*"):
         for page in CHECKOUT.glob(pattern):
             _write(root, DOCS / page.relative_to(CHECKOUT), page.read_bytes())
 

@@ -13,6 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("control", "dask_workers", "harness", "headers", "jobs", "peers", "ways")
 
+PLATFORMS = ("like-el", "like-ubuntu")
 TESTS = Path(__file__).parent
 POOL_NAME = "DOCKER_NET_SANDBOX_NAME"
 # With -n, each worker's pool has this name and the worker's number.
@@ -20,7 +21,8 @@ WORKER_POOLS = f"{os.environ.get(POOL_NAME) or 'test'}-{os.getpid()}-"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--pool", choices=("25", "23", "vm"), default="25", help="the sandbox that pool tests run on")
+    pools = ("25", "23", "vm", *PLATFORMS)
+    parser.addoption("--pool", choices=pools, default="25", help="the sandbox that pool tests run on")
     parser.addoption("--mode", choices=("nat", "node"), default="nat", help="DOCKER_NET_DEFAULT_MODE in tests/pool")
     parser.addoption("--soak-jobs", type=int, default=24, help="jobs in the fault run")
     parser.addoption("--soak-seed", type=int, default=1, help="seed of the fault run")
@@ -54,7 +56,9 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    unfit = {"25": ["vm"], "23": ["vm", "gridengine"], "vm": []}[config.getoption("--pool")]
+    kind = config.getoption("--pool")
+    unfit = {"25": ["vm"], "23": ["vm", "gridengine"], "vm": []}.get(kind, ["gridengine"])
+    unfit += [name.replace("-", "_") for name in PLATFORMS if name != kind] + ["platforms"] * (kind not in PLATFORMS)
     unfit += ["rates"] * (not config.getoption("--rates"))
     elsewhere = [item for item in items if any(map(item.get_closest_marker, unfit))]
     config.hook.pytest_deselected(items=elsewhere)

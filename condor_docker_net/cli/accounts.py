@@ -95,6 +95,9 @@ def _ingest(options: argparse.Namespace) -> int:
     from ..settings import config
 
     if options.follow:
+        from ..install import accounts
+
+        accounts.finish_installation()
         service.follow()
     plan = service.plan(config.load_htcondors())
     records, aside = 0, []

@@ -5,7 +5,10 @@ import contextlib
 import json
 from urllib.parse import urlsplit
 
+from ..errors import Error
 from .options import AddVerb, positive
+
+WOULD_CHANGE = 3
 
 
 def add_verbs(verb: AddVerb) -> None:
@@ -22,7 +25,12 @@ def add_verbs(verb: AddVerb) -> None:
         choices=("htcondor", "gridengine"),
         help="default: the one that this host is set up for, or else HTCondor unless only Grid Engine is installed",
     )
-    setup.add_argument("--dry-run", action="store_true", help="print the files instead of writing or deleting them")
+    looking = setup.add_mutually_exclusive_group().add_argument
+    looking("--dry-run", action="store_true", help="print the files instead of writing or deleting them")
+    looking(
+        "--check", action="store_true", help=f"change nothing; exit with {WOULD_CHANGE} if setup would, else with 0"
+    )
+    looking("--refresh", action="store_true", help="only follow the knobs; the daemon runs this when that is needed")
     setup.add_argument(
         "--remove",
         action="store_true",
@@ -36,7 +44,15 @@ def add_verbs(verb: AddVerb) -> None:
     )
 
     doctor = verb("doctor", _doctor, "check this host, and say how to mend what is wrong")
-    doctor.add_argument(
+    further = doctor.add_mutually_exclusive_group().add_argument
+    further(
+        "--pool",
+        nargs="?",
+        const="",
+        metavar="COLLECTOR",
+        help="instead list the pool's nodes that are unhealthy, silent, or differ in version or policy",
+    )
+    further(
         "--probe",
         nargs="?",
         const=(),
@@ -60,8 +76,14 @@ def _setup(options: argparse.Namespace) -> int:
 
     if options.timeout and not options.remove:
         options.usage_error("--timeout needs --remove")
+    if options.remove and (options.check or options.refresh):
+        options.usage_error("--remove goes only with --dry-run, which lists what it would delete")
     roles = {"ep", "ap"} if options.role == "both" else {options.role} if options.role else set()
-    if gridengine.is_meant(options.scheduler):
+    if options.check:
+        return _check(options.scheduler, roles)
+    if options.refresh:
+        lines = setup.refresh(host.inspect(need_htcondor=True))
+    elif gridengine.is_meant(options.scheduler):
         lines = gridengine.run(roles, remove=options.remove, dry_run=options.dry_run, timeout=options.timeout)
     elif options.remove:
         # Removal must work even if a device plugin is broken or HTCondor is already uninstalled.
@@ -75,11 +97,29 @@ def _setup(options: argparse.Namespace) -> int:
     return 0
 
 
-def _doctor(options: argparse.Namespace) -> int:
-    from ..install import doctor, gridengine
+def _check(scheduler: str | None, roles: set[str]) -> int:
+    from ..install import deployment, gridengine, host, setup
 
-    examine = gridengine.examine if gridengine.is_meant(None) else doctor.examine
-    findings = examine(options.probe is not None, options.probe or None)
+    if gridengine.is_meant(scheduler):
+        pending = list(gridengine.pending(roles))
+    else:
+        this = host.inspect(need_htcondor=True)
+        pending = list(setup.pending(this, roles or host.roles(this.config)))
+    print("\n".join(f"would {what}" for what in pending) or deployment.NOTHING_TO_DO)
+    return WOULD_CHANGE if pending else 0
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from ..install import doctor, gridengine, pool_check
+
+    is_gridengine = gridengine.is_meant(None)
+    if options.pool is None:
+        examine = gridengine.examine if is_gridengine else doctor.examine
+        findings = examine(options.probe is not None, options.probe or None)
+    elif is_gridengine:
+        raise Error("--pool needs HTCondor's collector; `qhost -F docker_net_down` shows the hosts that are unhealthy")
+    else:
+        findings = pool_check.examine(options.pool)
     if options.json:
         print(json.dumps([vars(finding) for finding in findings], indent=2))
     else:

@@ -17,7 +17,7 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="condor_docker_net",
         description="A network namespace and exact network, block I/O and memory totals for every batch job.",
-        epilog="Exit status: 0 success, 1 failure, 2 usage.",
+        epilog="Exit status: 0 success, 1 failure, 2 usage, 3 `setup --check` has found something to do.",
     )
     top.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     verbs = top.add_subparsers(dest="verb", metavar="VERB", required=True)

@@ -38,3 +38,4 @@ async def reload(core: Core) -> None:
         node.warnings.set("knobs", "; ".join(knobs.doubts(node.config.site)))
         await node.shared(NodeNetwork).survey()
         await node.shared(NodeNetwork).probe()
+        await node.shared(NodeNetwork).look_at_docker()

@@ -12,12 +12,14 @@ from ..logs import log
 from ..network import (
     bridges,
     connection_limits,
+    detour,
     firewall,
     forwarding,
     hostnames,
     iptables,
     nftables,
     probe,
+    site_chains,
     staging_rules,
     uplink,
 )
@@ -42,6 +44,7 @@ class NodeNetwork:
         self.named: tuple[str, ...] = ()  # the addresses to which the node's name resolves
         self.jobs_call_as_node = False  # as in firewall.Plan; a scheduler may need it
         self.stages = False  # whether the scheduler transfers files for its jobs, which we can count
+        self.needs_detour = False
         self.has_stale_connections = True  # of runs that have been released
         self._node, self._limits = node, nftables.KeptTable(connection_limits.TABLE)
         self._staging = nftables.KeptTable(staging_rules.TABLE)
@@ -72,8 +75,9 @@ class NodeNetwork:
 
     @property
     def abilities(self) -> policy.Abilities:
-        way = self.way_in
-        return policy.Abilities("bridge" not in self._node.warnings, way.name != probe.HOST, way.docker_has_namespaces)
+        way, warnings = self.way_in, self._node.warnings
+        namespaces = way.name != probe.HOST, way.docker_has_namespaces
+        return policy.Abilities("bridge" not in warnings, *namespaces, docker="podman" not in warnings)
 
     async def survey(self) -> None:
         """Look at the node's routes again, and adapt the firewall to them."""
@@ -106,6 +110,11 @@ class NodeNetwork:
         if self.subnet6 not in self._routed:
             await self.ensure_firewall()
 
+    async def look_at_docker(self) -> None:
+        command = self._node.config.site.get("DOCKER", "")
+        is_podman = bool(command) and await asyncio.to_thread(engine.is_podman, command)
+        self._node.warnings.set("podman", engine.PODMAN if is_podman else None)
+
     async def ensure_docker_network(self) -> None:
         async with self._docker_lock:
             await asyncio.to_thread(engine.ensure_network)
@@ -127,6 +136,7 @@ class NodeNetwork:
                 plan = firewall.Plan(ours, routing, published, bridged, self.own_addresses, self.jobs_call_as_node)
                 if self.firewall.ensure(plan):
                     log.info("firewall rules applied")
+                self.needs_detour = detour.is_needed()
                 for subnet in subnets:
                     iptables.ensure("iptables" if subnet.version == 4 else "ip6tables", bool(self.bridges))
 
@@ -146,6 +156,7 @@ class NodeNetwork:
             node.problems.set("firewall", None)
             self._routed = subnets
             for topic, step, loss in (
+                ("chains", site_chains.ensure, "the site's own nftables chains may drop jobs' packets"),
                 ("limits", apply_limits, "jobs' connections have no limit, and the node's timeouts"),
                 ("staging", apply_staging, "whois does not know the jobs' file transfers"),
             ):

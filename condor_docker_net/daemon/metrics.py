@@ -110,6 +110,8 @@ def _of_node(core: Core, running: list[Record], problems: int) -> Iterator[Metri
     yield from (CounterMetricFamily(f"{PREFIX}_{name}", text, ended[key]) for key, (name, text) in EVENTS.items())
     for name, text, value in (
         ("healthy", "Whether the node can count a job, and so accepts one.", float(not problems)),
+        ("enabled", "DOCKER_NET_ENABLE; at 0 new jobs run as without the plugin.", core.node.settings.enable),
+        ("enforcing", "DOCKER_NET_ENFORCE; at 0 the policy is only recorded.", core.node.settings.enforce),
         ("problems", "Findings that keep jobs away; condor_docker_net doctor names them.", problems),
         ("warnings", "Findings that do not.", len(core.node.warnings)),
         ("running_jobs", "Runs under way.", len(running)),

@@ -11,8 +11,10 @@ from typing import Any
 import docker
 
 from ..errors import Error, explained
+from ..kernel.system import run_program
 from ..wire.protocol import DOCKER_NETWORK, REACH_LABEL, RUN_LABEL
 
+PODMAN = "DOCKER is podman, whose containers we cannot count, so no Docker job matches here; install Docker for those"
 _TIMEOUT_SECONDS = 60
 _PID_FILE = "/var/run/docker.pid"
 _NAME = re.compile(r"/?[A-Za-z0-9][\w.-]{0,254}", re.ASCII)
@@ -42,6 +44,13 @@ def _ask_facts(dockerd_started: float) -> tuple[str, str]:
 def cgroup_driver() -> str:
     with _engine("ask dockerd for its cgroup driver"):
         return _facts()[1]
+
+
+def is_podman(command: str) -> bool:
+    """Return whether the site's DOCKER is podman under that name. It has no network drivers, and no dockerd."""
+    with contextlib.suppress(Error):
+        return "podman" in run_program(command.removeprefix("sudo ").strip(), "-v", timeout=20).lower()
+    return False
 
 
 def new_work() -> Iterator[None]:

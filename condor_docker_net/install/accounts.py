@@ -10,10 +10,17 @@ from .. import paths
 from ..access_point import service, spool
 from ..accounting.accounts import Accounts
 from ..errors import Error
-from ..settings.config import Config
+from ..kernel.system import run_program
+from ..settings.config import Config, load_htcondors
 from .dropins import INGEST_DAEMON
 
 _LATE_SECONDS = 120
+
+
+def missing_folders(config: Config) -> list[Path]:
+    this = service.plan(config)
+    local = [this.shared] if this.shared == paths.LOCAL_EXPORTS else []
+    return [folder for folder in (this.spool / paths.EPOCHS, this.ledger.parent, *local) if not folder.exists()]
 
 
 def make_folders(config: Config) -> Iterator[str]:
@@ -22,17 +29,22 @@ def make_folders(config: Config) -> Iterator[str]:
     if not this.spool.is_dir():
         raise Error(f"SPOOL = {this.spool} is not a folder; make it, for HTCondor's user, and run setup again")
     owner = this.spool.stat()
-    local = [this.shared] if this.shared == paths.LOCAL_EXPORTS else []
-    for folder in (this.spool / paths.EPOCHS, this.ledger.parent, *local):
-        if not folder.exists():
-            folder.mkdir(mode=0o755, parents=True)
-            os.chown(folder, owner.st_uid, owner.st_gid)
-            yield f"made {folder}"
+    for folder in missing_folders(config):
+        folder.mkdir(mode=0o755, parents=True)
+        os.chown(folder, owner.st_uid, owner.st_gid)
+        yield f"made {folder}"
     if (status := this.ledger.parent.stat()).st_uid != owner.st_uid and not status.st_mode & 0o020:
         raise Error(
             f"HTCondor's user cannot write to {this.ledger.parent}; "
             "give that folder to it, or have DOCKER_NET_AP_LEDGER name a file in a new one"
         )
+
+
+def finish_installation() -> None:
+    """Make the folders where the drop-in has come without `setup`. The schedd looks for its own only at a reconfig."""
+    with suppress(Error, OSError):  # ingest will name what is wrong
+        if os.geteuid() == 0 and not paths.AP_LEDGER.parent.exists() and list(make_folders(load_htcondors())):
+            run_program("condor_reconfig", "-schedd")
 
 
 def problems(config: Config) -> Iterator[str]:

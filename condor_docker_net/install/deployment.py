@@ -1,6 +1,7 @@
 """The steps of `setup` that are the same under every scheduler: writing the files, and starting the daemon."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import time
@@ -9,12 +10,26 @@ from pathlib import Path
 
 from .. import __version__, paths
 from ..errors import Error
-from ..kernel.system import CAPABILITY, replace_file, run_program
+from ..kernel.system import CAPABILITY, closing, replace_file, run_program
 from ..wire import client
-from . import files, node_drain
+from . import files, neighbours, node_drain
 from .files import File, Host
 
 RESTART_SECONDS = 120
+NOTHING_TO_DO = "nothing to do"
+
+
+@contextlib.contextmanager
+def turn(*, wait: bool) -> Iterator[bool]:
+    """Keep `setup` and the daemon from writing the same files at once. Yields whether we have our turn."""
+    paths.RUNTIME.mkdir(0o755, exist_ok=True)
+    with closing(os.open(paths.SETUP_LOCK, os.O_CREAT | os.O_RDWR, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
 
 
 def preview(planned: list[File]) -> Iterator[str]:
@@ -35,6 +50,30 @@ def changes(planned: list[File]) -> tuple[list[File], dict[Path, bytes | None]]:
     """Return the files that must be written, and what each holds now."""
     changed = [file for file in planned if not is_current(file)]
     return changed, {file.path: file.path.read_bytes() if file.path.exists() else None for file in changed}
+
+
+def pending_files(planned: list[File]) -> Iterator[str]:
+    changed = [file for file in planned if not is_current(file)]
+    yield from (f"write {file.path}" for file in changed if not file.is_code)
+    if any(file.is_code for file in changed):
+        yield f"install the hooks in {paths.LIBEXEC}"
+
+
+def pending_for_daemon(this: Host) -> Iterator[str]:
+    if this.has_systemd:
+        if _hiding_units(this):
+            yield "change over to the package's units"
+        states = run_program("systemctl", "show", "--value", "-p", "ActiveState,UnitFileState", *files.UNITS).split()
+        if sorted(states) != sorted(["active", "enabled"] * len(files.UNITS)):
+            yield f"enable and start {files.SERVICE}"
+            return  # a question would start it
+    if running_version() not in (None, __version__):
+        yield "restart the daemon"
+
+
+def _hiding_units(this: Host) -> list[Path]:
+    """Return the units from an installation with pip, which would hide the package's."""
+    return [file.path for file in files.units(this.program) if this.has_packaged_units and file.path.exists()]
 
 
 def write(changed: list[File]) -> Iterator[str]:
@@ -68,27 +107,18 @@ def _compile(this: Host, replaced: bytes | None) -> None:
             shutil.rmtree(folder)
 
 
-def reload_firewalld() -> Iterator[str]:
-    with contextlib.suppress(Error):  # firewalld is not running, and reads the zones when it starts
-        run_program("firewall-cmd", "--state")
-        run_program("firewall-cmd", "--reload", timeout=300)
-        yield "reloaded firewalld"
-
-
 def start_daemon(this: Host, changed: list[File]) -> Iterator[str]:
-    if any(file.path == files.FIREWALLD_ZONE for file in changed):
-        yield from reload_firewalld()
+    yield from neighbours.reload([file.path for file in changed])
     if this.has_systemd:
-        own = [file.path for file in files.units(this.program) if file.path.exists()]
-        if this.has_packaged_units and own:  # from an installation with pip, and they would hide the package's
+        if own := _hiding_units(this):
             for path in own:
                 path.unlink()
-            run_program("systemctl", "reenable", *files.SOCKETS, files.SERVICE, timeout=300)
+            run_program("systemctl", "reenable", *files.UNITS, timeout=300)
             run_program("systemctl", "try-restart", files.SERVICE, timeout=300)
             yield "changed over to the package's units"
         elif any(file.path.parent == files.UNIT_DIRECTORY for file in changed):
             run_program("systemctl", "daemon-reload", timeout=300)
-        run_program("systemctl", "enable", "--no-reload", "--now", *files.SOCKETS, files.SERVICE, timeout=300)
+        run_program("systemctl", "enable", "--no-reload", "--now", *files.UNITS, timeout=300)
 
 
 def running_version() -> str | None:

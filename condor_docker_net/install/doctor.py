@@ -1,5 +1,6 @@
 """`condor_docker_net doctor`: each check says what is wrong, and how to mend it."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -11,16 +12,29 @@ from ..cgroups import layout
 from ..core import find_way_in
 from ..docker import engine
 from ..errors import Error
+from ..kernel.processes import daemons
 from ..kernel.system import PATH
-from ..network import bridges, firewall, links, probe, uplink
+from ..network import bridges, links, probe, site_chains, uplink
 from ..schedulers.htcondor import conflicts
 from ..settings import knobs
 from ..wire import client
-from . import accounts, deployment, dropins, files, host, network_probe, output_rules, pool_route
+from . import (
+    accounts,
+    deployment,
+    dropins,
+    files,
+    host,
+    live_daemons,
+    network_probe,
+    node_drain,
+    output_rules,
+    pool_route,
+)
 from .files import Host
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _EXIT_HOOK_BROKEN_SINCE = (25, 4)
+_STARTD_SECONDS = 20
 _COSTS = {
     probe.PRIVILEGED: "",
     probe.USER: "; jobs cannot use setuid programs, and see other users and groups as nobody",
@@ -46,7 +60,9 @@ def examine(with_probe: bool, target: tuple[str, int] | None) -> list[Finding]:
     found = [Finding("htcondor", OK, "HTCondor " + ".".join(map(str, this.config.version)))]
     is_ep = (this.config_directory / dropins.EP_NAME).exists() or "ep" in host.roles(this.config)
     is_ap = (this.config_directory / dropins.AP_NAME).exists()
-    found += run_checks(this, (CHECKS if is_ep else CHECKS[:1]) + (_LEDGER_CHECK,) * is_ap + (_POOL_CHECK,))
+    found += run_checks(
+        this, ((*CHECKS, _STARTD_CHECK) if is_ep else CHECKS[:1]) + (_LEDGER_CHECK,) * is_ap + (_POOL_CHECK,)
+    )
     return found + (probed(this, is_ep, target) if with_probe else [])
 
 
@@ -84,6 +100,10 @@ def stale_files(planned: list[files.File]) -> Findings:
 def _knobs(this: Host) -> Findings:
     yield from ((PROBLEM, text) for text in knobs.read(this.config.site)[1])
     yield from ((WARNING, text) for text in knobs.doubts(this.config.site))
+    if not this.settings.enable:
+        yield WARNING, knobs.DISABLED
+    elif not this.settings.enforce:
+        yield WARNING, "DOCKER_NET_ENFORCE is false, so the policy limits no job; see DockerNetWouldHave in their ads"
 
 
 def _site(this: Host) -> Findings:
@@ -124,9 +144,11 @@ def _namespaces(this: Host) -> Findings:
 def _network(this: Host) -> Findings:
     yield from ((PROBLEM, text) for text in host.network_problems(this.settings))
     if shutil.which("nft", path=PATH) and os.geteuid() == 0:
-        remedy = " and ".join(f'`{end} "{links.PREFIX}*" accept`' for end in ("iifname", "oifname"))
-        for chain in firewall.blocking_chains():
-            yield PROBLEM, f"the nftables chain {chain} drops forwarded packets; add {remedy} to it"
+        remedy = (
+            f'start the daemon, or add `iifname "{links.PREFIX}*" accept`, and for forwarding the same with oifname'
+        )
+        for chain in site_chains.closed():
+            yield PROBLEM, f"the nftables chain {chain} drops jobs' packets, and has not been opened; {remedy}"
 
 
 def _firewall(this: Host) -> Findings:
@@ -162,6 +184,9 @@ def _docker(this: Host) -> Findings:
     if not shutil.which((this.config.site.get("DOCKER", "").split() or ["/nonexistent"])[-1], path=PATH):
         yield OK, "not installed; vanilla jobs do not need it"
         return
+    if engine.is_podman(this.config.site["DOCKER"]):
+        yield WARNING, engine.PODMAN
+        return
     try:
         yield OK, f"dockerd answers, and uses the {engine.cgroup_driver()} cgroup driver"
     except Error as error:
@@ -177,6 +202,39 @@ def _daemon(this: Host) -> Findings:
     yield from ((WARNING, text) for text in report["warnings"])
 
 
+def _startd(this: Host) -> Findings:
+    """Look at the ad by which jobs are matched. It follows the daemon's health within seconds."""
+    ad: dict[str, object] = {}
+
+    def agrees() -> bool:
+        ad.clear()
+        ad.update(live_daemons.startds_ad(this.config))
+        accepts = ad.get(conflicts.ACCEPTS_JOBS.upper())
+        return accepts is True or (accepts is False and not _is_healthy())
+
+    restart = f"`{' '.join(live_daemons.RESTART)}`, which waits for running jobs"
+    if not daemons("condor_startd"):
+        yield WARNING, "the startd is not running, so this node takes no jobs; start HTCondor"
+    elif not node_drain.wait(agrees, _STARTD_SECONDS) and ad:
+        said = f"still says {old!r}" if (old := ad.get("DOCKERNETPROBLEMS")) else "has no word from our cron job"
+        yield (
+            PROBLEM,
+            f"jobs are not matched by our health: the startd's ad {said}; try condor_reconfig, then {restart}",
+        )
+    elif not ad:
+        yield WARNING, "the startd does not show its ad; see its log, and its ALLOW_READ"
+    elif ad.get(conflicts.ACCEPTS_JOBS.upper()) is False:
+        yield WARNING, "its ad says that this node takes no jobs, until the daemon is healthy"
+    if names := live_daemons.other_resources(this.config, ad):
+        yield WARNING, f"the startd offers the new {', '.join(names)} only after {restart}"
+
+
+def _is_healthy() -> bool:
+    with contextlib.suppress(client.Unreachable):
+        return not client.ask(b"health", timeout=_STARTD_SECONDS).arguments[0]
+    return False
+
+
 def _ledger(this: Host) -> Findings:
     yield from ((PROBLEM, text) for text in accounts.problems(this.config))
     yield from ((WARNING, text) for text in accounts.warnings(this.config))
@@ -187,6 +245,7 @@ def _pool(this: Host) -> Findings:
     yield from ((WARNING, text) for text in pool_route.warnings(this.config, is_ap))
 
 
+_STARTD_CHECK = ("startd", _startd, "its ad says that this node takes jobs")
 _POOL_CHECK = ("pool", _pool, "totals and records reach the access points through the collector")
 _LEDGER_CHECK = ("ledger", _ledger, "the access point's ledger is up to date")
 CHECKS: tuple[Check, ...] = (

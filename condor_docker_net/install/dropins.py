@@ -8,8 +8,8 @@ from ..access_point import throttle_desk
 from ..accounting import log_copy
 from ..cgroups.layout import LEAF
 from ..errors import Hold
-from ..paths import EPOCHS, LIBEXEC, LOG, OFFLINE, WHOIS
-from ..schedulers.htcondor import pool_whois, postcmd, request
+from ..paths import EPOCHS, LIBEXEC, LOG, NODE_CONF, OFFLINE, WHOIS
+from ..schedulers.htcondor import node_conf, pool_whois, postcmd, request
 from ..schedulers.htcondor.conflicts import CRON_JOB
 from ..schedulers.htcondor.hooks import site_hook
 from ..settings import ads, knobs, parsers
@@ -57,8 +57,8 @@ MASTER_{name}_BACKOFF_CEILING = 2
 """
 
 
-def execute_point(config: Config, master_runs: str | None, resources: Mapping[str, str]) -> str:
-    """`master_runs` is our program, if condor_master is to keep the daemon running."""
+def execute_point() -> str:
+    """Return the drop-in, which is the same on every node."""
     varying = request.MAX_SERVICES + request.MAX_STALE + ads.MAX_PRINTED + 4 * parsers.MAX_CLASSES
     slots = 2 * (len(attributes.ALL_NAMES) + varying)
     sections = [
@@ -72,7 +72,6 @@ if defined DOCKER
   STARTER.DOCKER = {LIBEXEC}/docker
 endif
 """,
-        *_site_hooks(config),
         f"""\
 # The final totals are read in a PostCmd. The prepare hook removes a user's own, unless the site allows them.
 STARTER.{postcmd.ALLOW_KNOB} = \\
@@ -91,7 +90,9 @@ endif
         f"""\
 # The daemon's health and offers, in the machine ad. No job starts here that could not be counted or served.
 STARTD_CRON_JOBLIST = $(STARTD_CRON_JOBLIST) {CRON_JOB}
-STARTD_CRON_{CRON_JOB}_EXECUTABLE = {LIBEXEC}/cron
+# Through a shell, since the startd never tries a program again that was missing once.
+STARTD_CRON_{CRON_JOB}_EXECUTABLE = /bin/sh
+STARTD_CRON_{CRON_JOB}_ARGS = "-c 'exec {LIBEXEC}/cron'"
 STARTD_CRON_{CRON_JOB}_MODE = WaitForExit
 STARTD_CRON_{CRON_JOB}_PERIOD = 2s
 STARTD_CRON_{CRON_JOB}_RECONFIG = true
@@ -105,14 +106,28 @@ SLOT_REQUIREMENTS_CLAUSES = $(SLOT_REQUIREMENTS_CLAUSES) DockerNetGate
 # Lets `whois --pool` fetch the connection log's copy with condor_fetchlog, which only administrators may use.
 {pool_whois.SUBSYSTEM}_LOG = {WHOIS / log_copy.INDEX}
 """,
-        _machine_resources(config, resources),
+        f"""\
+# What depends on this host and on the site's knobs, such as the resources. The daemon keeps that file current.
+{node_conf.MADE_FOR} = nothing
+include ifexist : {NODE_CONF}
+# The devices that their plugins find unhealthy.
+include ifexist : {OFFLINE}
+""",
     ]
-    if master_runs:
-        comment = "# There is no systemd here, so condor_master keeps the daemon running.\n"
-        sections.append(comment + _under_master(MASTER_DAEMON, master_runs, f"daemon --log {LOG}"))
     wrap = textwrap.TextWrapper(110, initial_indent="# ", subsequent_indent="# ").fill
     defaults = "".join(f"#\n{wrap(k.help)}\n#{k.name} = {k.default}".rstrip() + "\n" for k in knobs.KNOBS.values())
     return _dropin("the execute point's part.", sections, f"\n# The knobs, with their defaults.\n{defaults}")
+
+
+def of_node(config: Config, master_runs: str | None, resources: Mapping[str, str]) -> str:
+    """Return the text of node.conf. `master_runs` is our program, if condor_master is to keep the daemon running."""
+    head = "# condor_docker_net writes this file, and its drop-in includes it.\n"
+    sections = [f"{head}{node_conf.MADE_FOR} = {node_conf.digest(config)}\n", *_site_hooks(config)]
+    sections.append(_machine_resources(config, resources))
+    if master_runs:
+        comment = "# There is no systemd here, so condor_master keeps the daemon running.\n"
+        sections.append(comment + _under_master(MASTER_DAEMON, master_runs, f"daemon --log {LOG}"))
+    return "\n".join(sections)
 
 
 def _machine_resources(config: Config, resources: Mapping[str, str]) -> str:
@@ -122,7 +137,6 @@ def _machine_resources(config: Config, resources: Mapping[str, str]) -> str:
     lines = [f"MACHINE_RESOURCE_{name} = {resources[name]}\n" for name in ours]
     if config.site.get("MACHINE_RESOURCE_NAMES"):
         lines.append(f"MACHINE_RESOURCE_NAMES = $(MACHINE_RESOURCE_NAMES) {' '.join(ours)}\n")
-    lines.append(f"# The devices that their plugins find unhealthy.\ninclude ifexist : {OFFLINE}\n")
     return "# What jobs can request. The startd reads these only when it starts.\n" + "".join(lines)
 
 
@@ -139,7 +153,7 @@ def _is_word(name: str) -> str:
     return f'(isUndefined({name}) && regexp("^(?!undefined)[a-z]+$", unparse({name}), "i"))'
 
 
-def access_point(program: str = "/usr/local/bin/condor_docker_net") -> str:
+def access_point(program: str) -> str:
     reason = attributes.HOLD_REASON
     sections = [
         f"# What execute points may write to the job ad.\n{_chirp_prefixes()}",

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from .. import __version__, attributes, paths
 from ..launcher import build
-from ..network.links import PREFIX
 from ..schedulers.htcondor.hooks import roles
 from ..settings import knobs
 from ..settings.config import Config
 from ..wire import protocol
 from . import dropins
+from .neighbours import Neighbour
 
 _PACKAGE = Path(__file__).parents[1]
 UNIT_DIRECTORY = Path("/etc/systemd/system")
@@ -24,7 +24,7 @@ RELEASE = Path(protocol.RELEASE)
 CODE = paths.LIBEXEC / "code"
 SERVICE = "condor_docker_net.service"
 SOCKETS = ("condor_docker_net.socket", "condor_docker_net-driver.socket")
-FIREWALLD_ZONE = Path("/etc/firewalld/zones/condor_docker_net.xml")
+UNITS = (*SOCKETS, SERVICE)
 _CAP_SYS_ADMIN = 21
 _VFS_CAP_REVISION_2, _VFS_CAP_FLAGS_EFFECTIVE = 0x02000000, 1
 # What `setcap cap_sys_admin=ep` writes.
@@ -59,7 +59,7 @@ class Host:
     scheduler_bin: str
     has_systemd: bool
     has_packaged_units: bool  # the .deb or the RPM has installed units for this same program
-    has_firewalld: bool
+    neighbours: tuple[Neighbour, ...]
     resources: dict[str, str]  # what the node offers, by name
 
     @functools.cached_property
@@ -75,8 +75,8 @@ def of_roles(host: Host, wanted: set[str]) -> list[File]:
     names = "".join(f"{name}\n" for name in attributes.PER_RUN_NAMES if "*" not in name)
     files.append(File(paths.LIBEXEC / "attributes", names))
     files += of_node(host, _HTCONDORS, sorted(roles.PLANS.keys() - {paths.ENTER_HELPER.name}))
-    text = dropins.execute_point(host.config, None if host.has_systemd else host.program, host.resources)
-    return [*files, File(host.config_directory / dropins.EP_NAME, text)]
+    own = dropins.of_node(host.config, None if host.has_systemd else host.program, host.resources)
+    return [*files, File(paths.NODE_CONF, own), File(host.config_directory / dropins.EP_NAME, dropins.execute_point())]
 
 
 def of_node(host: Host, programs: Mapping[str, str], launchers: Sequence[str] = ()) -> list[File]:
@@ -84,7 +84,7 @@ def of_node(host: Host, programs: Mapping[str, str], launchers: Sequence[str] = 
     files = _hooks(host, {**_IN_PYTHON, **programs}, launchers)
     if host.has_systemd and not host.has_packaged_units:
         files += units(host.program)
-    return files + [File(FIREWALLD_ZONE, _ZONE)] * host.has_firewalld
+    return files + [File(each.path, each.text) for each in host.neighbours]
 
 
 def _hooks(host: Host, programs: Mapping[str, str], launchers: Sequence[str]) -> list[File]:
@@ -155,7 +155,7 @@ StartLimitIntervalSec=0
 [Service]
 ExecStart={program} daemon
 ExecReload=kill -HUP $MAINPID
-EnvironmentFile={paths.LIBEXEC}/htcondor.env
+EnvironmentFile=-{paths.LIBEXEC}/htcondor.env
 Restart=always
 RestartSec=1
 LimitNOFILE=524288
@@ -187,13 +187,3 @@ WantedBy=sockets.target
     ]
     texts = zip((SERVICE, *SOCKETS), (service, *sockets), strict=True)
     return [File(UNIT_DIRECTORY / name, text) for name, text in texts]
-
-
-_ZONE = f"""\
-<?xml version="1.0" encoding="utf-8"?>
-<zone target="ACCEPT">
-  <short>HTCondor jobs</short>
-  <description>Jobs reach what they could without a namespace. condor_docker_net isolates them.</description>
-  <interface name="{PREFIX}+"/>
-</zone>
-"""

@@ -15,7 +15,8 @@ from ..kernel.system import PATH, run_program
 from ..network import uplink
 from ..settings import config, knobs
 from ..settings.config import Config
-from .files import FIREWALLD_ZONE, PACKAGED_UNIT_DIRECTORY, SERVICE, Host
+from . import neighbours
+from .files import PACKAGED_UNIT_DIRECTORY, SERVICE, Host
 
 _USUAL_DIRECTORY = Path("/etc/condor/config.d")
 _NOBODY = 65534
@@ -41,7 +42,7 @@ def describe(configuration: Config, directory: Path, command: str, *, need_resou
         scheduler_bin=os.path.dirname(shutil.which(command, path=PATH) or "/usr/bin/"),
         has_systemd=Path("/run/systemd/system").is_dir(),
         has_packaged_units=unit.exists() and f"ExecStart={program} " in unit.read_text(),
-        has_firewalld=FIREWALLD_ZONE.parent.is_dir(),
+        neighbours=neighbours.present(),
         resources=_resources(configuration) if need_resources else {},
     )
 
@@ -51,7 +52,7 @@ def _resources(configuration: Config) -> dict[str, str]:
     megabits = settings.node_bandwidth
     if megabits is None:
         wire = uplink.survey()
-        megabits = wire.limit(settings.node_limit) or wire.speed or uplink.ASSUMED_MEGABITS
+        megabits = wire.limit((settings.unenforced or settings).node_limit) or wire.speed or uplink.ASSUMED_MEGABITS
     resources = {"Bandwidth": str(int(megabits))}
     for name, words in settings.devices.items():
         try:

@@ -12,7 +12,18 @@ from .. import paths
 from ..cgroups import layout, parent
 from ..cgroups.layout import OWN_BASE, starter_of
 from ..kernel.system import PATH, run_program
-from ..network import conntrack, firewall, forwarding, iptables, links, namespaces, shared_queues, sysctls
+from ..network import (
+    branches,
+    conntrack,
+    firewall,
+    forwarding,
+    iptables,
+    links,
+    namespaces,
+    shared_queues,
+    site_chains,
+    sysctls,
+)
 from .files import Host
 
 _PREFIXES = (links.PREFIX, links.IFB_PREFIX)
@@ -23,6 +34,9 @@ def remove_links(this: Host) -> Iterator[str]:
         if links.run_id_of(name) or name in shared_queues.DEVICES:
             links.delete(name)
             yield f"deleted the interface {name}"
+    for branch in branches.existing():
+        branch.delete()
+        yield f"deleted the bridge {branch.bridge}"
     namespaces.remove_pinboard(paths.NAMESPACES)
 
 
@@ -38,6 +52,7 @@ def remove_rules(this: Host) -> Iterator[str]:
     conntrack.restore()
     sysctls.restore(f"{sysctls.ROOT}/ipv4/conf/lo/*")
     if shutil.which("nft", path=PATH):
+        site_chains.remove()
         entries = json.loads(run_program("nft", "--json", "list", "tables"))["nftables"]
         for table in (entry["table"] for entry in entries if "table" in entry):
             if table["name"].startswith((firewall.TABLE, *_PREFIXES)):

@@ -18,10 +18,8 @@ from ..kernel.processes import daemons
 from ..kernel.system import run_program
 from ..schedulers.htcondor import collector, pool_ads
 from ..wire import protocol
-from . import deployment, dropins, files, leftovers, node_drain
+from . import dropins, files, leftovers, neighbours, node_drain
 from .files import Host
-
-_UNITS = (*files.SOCKETS, files.SERVICE)
 
 
 def plan(this: Host, roles: set[str]) -> list[Path]:
@@ -40,8 +38,8 @@ def _node_paths(this: Host) -> list[Path]:
 def common_paths(this: Host) -> list[Path]:
     """Return a node's files under any scheduler."""
     return [
-        *(files.UNIT_DIRECTORY / unit for unit in _UNITS),
-        files.FIREWALLD_ZONE,
+        *(files.UNIT_DIRECTORY / unit for unit in files.UNITS),
+        *(each.path for each in neighbours.ALL),
         this.settings.metrics_dir / paths.METRICS_FILE,
         *(paths.LIBEXEC, paths.DRIVER_SOCKET, paths.DEVICE_NODES, paths.VOLUMES, paths.DUTIES, paths.LOG.parent),
         *(paths.WHOIS, paths.RUNTIME),
@@ -117,7 +115,7 @@ def while_daemon_runs(this: Host) -> Iterator[str]:
 def await_daemons_end(this: Host) -> None:
     if this.has_systemd:
         folders = files.UNIT_DIRECTORY, files.PACKAGED_UNIT_DIRECTORY
-        if units := [unit for unit in _UNITS if any((folder / unit).exists() for folder in folders)]:
+        if units := [unit for unit in files.UNITS if any((folder / unit).exists() for folder in folders)]:
             run_program("systemctl", "disable", "--no-reload", "--now", *units, timeout=300)
     if not node_drain.wait(lambda: not node_drain.is_locked(paths.LOCK)):
         raise Error("the daemon is still running; stop it")
@@ -133,12 +131,11 @@ def clear_node(this: Host, doomed: list[Path]) -> Iterator[str]:
             failures.append(str(error))
     if failures:
         raise Error("\n".join(failures))
-    had_zone = files.FIREWALLD_ZONE.exists()
+    present = list(filter(Path.exists, doomed))
     yield from delete(*doomed)
     if this.has_systemd:
         run_program("systemctl", "daemon-reload", timeout=300)
-    if had_zone:
-        yield from deployment.reload_firewalld()
+    yield from neighbours.reload(present)
 
 
 def _export(this: Host) -> Iterator[str]:

@@ -125,13 +125,15 @@ def has_ended(pidfd: int, *, wait: bool = False) -> bool:
 
 
 def holds_socket(pid: int, inodes: set[int]) -> bool:
-    wanted = {f"socket:[{inode}]" for inode in inodes}
+    return not {f"socket:[{inode}]" for inode in inodes}.isdisjoint(open_files(pid))
+
+
+def open_files(pid: int) -> Iterator[str]:
+    """Yield what each descriptor of a process leads to."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         for descriptor in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{descriptor}") in wanted:
-                    return True
-    return False
+                yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
 
 
 class Held:

@@ -1,15 +1,19 @@
 """Makes a job's link a port of the site's Linux or Open vSwitch bridge."""
 
 import socket
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Error
 from ..kernel.system import run_program
-from .links import Link, netlink_to
+from .branches import Branch
+from .links import IFB_PREFIX, Link, netlink_to
 
 BRIDGE_VLAN_INFO_PVID, BRIDGE_VLAN_INFO_UNTAGGED = 0x2, 0x4
 _NET = Path("/sys/class/net")
+_OF_A_BRIDGE = ("vlan_default_pvid", "stp_state", "forward_delay")  # the last in hundredths of a second
+_branching = threading.Lock()
 _OVS = ("ovs-vsctl", "--timeout=20")
 
 
@@ -18,6 +22,7 @@ class Bridge:
     is_ovs: bool
     mtu: int
     default_vlan: int
+    stp_seconds: float = 0  # that a new port waits before it forwards
 
 
 def all_names() -> tuple[str, ...]:
@@ -26,9 +31,11 @@ def all_names() -> tuple[str, ...]:
 
 
 def is_private(name: str) -> bool:
-    """Return whether a Linux bridge reaches no network card, not even through a bond or a VLAN."""
+    """Return whether a Linux bridge reaches no network card, not even through a bond, a VLAN or our branch."""
     ports = (_NET / port.name for port in (_NET / name).glob("brif/*"))
-    return not any((port / "device").exists() or any(port.glob("lower_*")) for port in ports)
+    return not name.startswith(IFB_PREFIX) and not any(
+        (port / "device").exists() or any(port.glob("lower_*")) for port in ports
+    )
 
 
 def inspect(name: str, vlan: int | None) -> Bridge:
@@ -46,25 +53,43 @@ def inspect(name: str, vlan: int | None) -> Bridge:
         return Bridge(True, link.get("mtu"), 0)
     if vlan and not link.get(("linkinfo", "data", "br_vlan_filtering")):
         raise Error(f"the bridge {name} would ignore VLAN {vlan}; turn its vlan_filtering on")
-    return Bridge(False, link.get("mtu"), link.get(("linkinfo", "data", "br_vlan_default_pvid")) or 0)
+    vlan, stp, delay = (link.get(("linkinfo", "data", f"br_{key}")) or 0 for key in _OF_A_BRIDGE)
+    return Bridge(False, link.get("mtu"), vlan, 2 * delay / 100 if stp else 0)
 
 
-def attach(link: Link) -> None:
+def ensure_branch(link: Link, bridge: Bridge) -> Branch:
+    """Return the branch for a link whose bridge runs spanning tree. Its port may not be forwarding yet."""
+    assert link.bridge
+    with _branching:
+        (branch := Branch.of(link.bridge, link.vlan, link.mtu)).make(link.mtu)
+        if not branch.is_attached:
+            _enslave(branch.port, link.bridge, link.vlan, bridge.default_vlan)
+    return branch
+
+
+def attach(link: Link, branch: Branch | None) -> None:
     assert link.bridge
     bridge = inspect(link.bridge, link.vlan)
     if bridge.is_ovs:
-        # Open vSwitch forgets a transient port at the next boot.
-        settings = ["other_config:transient=true", *([f"tag={link.vlan}"] if link.vlan else [])]
+        # Open vSwitch forgets a transient port at the next boot. Outside spanning tree, the port forwards at once.
+        settings = [f"other_config:{each}" for each in ("transient=true", "stp-enable=false", "rstp-enable=false")]
+        settings += [f"tag={link.vlan}"] * bool(link.vlan)
         run_program(*_OVS, "--if-exists", "del-port", link.name, "--", "add-port", link.bridge, link.name, *settings)
-        return
-    with netlink_to(f"put {link.name} on the bridge {link.bridge}") as netlink:
-        index = socket.if_nametoindex(link.name)
-        netlink.link("set", index=index, master=socket.if_nametoindex(link.bridge))
-        if link.vlan:  # bridge vlan add dev LINK vid N pvid untagged
-            if bridge.default_vlan:
-                netlink.vlan_filter("del", index=index, vlan_info={"vid": bridge.default_vlan})
+    elif branch:
+        _enslave(link.name, branch.bridge, None, 0)
+    else:
+        _enslave(link.name, link.bridge, link.vlan, bridge.default_vlan)
+
+
+def _enslave(port: str, bridge: str, vlan: int | None, default_vlan: int) -> None:
+    with netlink_to(f"put {port} on the bridge {bridge}") as netlink:
+        index = socket.if_nametoindex(port)
+        netlink.link("set", index=index, master=socket.if_nametoindex(bridge))
+        if vlan:  # bridge vlan add dev PORT vid N pvid untagged
+            if default_vlan:
+                netlink.vlan_filter("del", index=index, vlan_info={"vid": default_vlan})
             flags = BRIDGE_VLAN_INFO_PVID | BRIDGE_VLAN_INFO_UNTAGGED
-            netlink.vlan_filter("add", index=index, vlan_info={"vid": link.vlan, "flags": flags})
+            netlink.vlan_filter("add", index=index, vlan_info={"vid": vlan, "flags": flags})
 
 
 def detach(link: Link) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from ipaddress import ip_address, ip_network
 
 from ..values import Policy, Rule
-from . import matches, nftables, shared_queues
+from . import detour, matches, nftables, shared_queues
 from .firewall import REFUSED_MARK
 from .links import Link
 from .nftables import chain
@@ -28,30 +28,54 @@ ASIDE_IN, ASIDE_OUT = "aside_in", "aside_out"
 OVER_IN, OVER_OUT = "over_in", "over_out"
 ALL_IN, ALL_OUT = "in", "out"  # and for each class, these with _NAME
 SPENT = "spent"  # of a quota
+WOULD = "would_"  # begins the names of the things that only watch, for a policy that is not enforced
 
 
 def is_needed(policy: Policy) -> bool:
-    return bool(policy.restrictions or policy.seat or policy.classes or policy.bridge)
+    return bool(policy.restrictions or policy.seat or policy.classes or policy.bridge or _watched(policy))
+
+
+def _watched(policy: Policy) -> Policy | None:
+    """Return what to watch of a policy that is not enforced: its egress rules, and the classes of its limits."""
+    if not (strict := policy.unenforced) or not strict.restrictions:
+        return None
+    return Policy(egress=matches.egress_rules(strict), classes=strict.places)
+
+
+def _filters_received(policy: Policy) -> bool:
+    return bool(quotas(policy) or policy.classes or policy.seat or policy.bridge or _watched(policy))
+
+
+def takes_detour(policy: Policy) -> bool:
+    return policy.has_detour and _filters_received(policy)
 
 
 def _counts_at_ifb(policy: Policy) -> bool:
     """Return whether sent packets are counted at the job's own IFB device, where a quota sees their Ethernet header."""
-    return bool(policy.quota or policy.class_quotas) and not policy.seat
+    return bool(policy.quota or policy.class_quotas) and not policy.seat and not policy.has_detour
 
 
 def needs_ifb(policy: Policy) -> bool:
+    return _sends_through_ifb(policy) or takes_detour(policy)
+
+
+def _sends_through_ifb(policy: Policy) -> bool:
     """Return whether sent packets need an IFB device of the job's own. They can pass through only one."""
     return _counts_at_ifb(policy) or bool(policy.ceiling and not policy.seat)
 
 
 def lacks_header(counter: str, policy: Policy) -> bool:
     """Return whether a counter sees packets without their Ethernet header."""
+    if policy.has_detour or counter.startswith((WOULD + ALL_OUT, WOULD + DENIED)):
+        return True
     return counter in (DENIED, ASIDE_OUT) or (counter.startswith((ALL_OUT, OVER_OUT)) and not _counts_at_ifb(policy))
 
 
 def apply(link: Link, policy: Policy, used: Mapping[str, int], *, afresh: bool) -> None:
     """Create or update the table atomically. Counters and quotas carry on, so `used` matters only for a new table."""
     nftables.run(nftables.deleted("netdev", link.name) * afresh + render(link, policy, used))
+    if takes_detour(policy):
+        detour.lay(link, shared_queues.DEVICES[0] if policy.seat else None)
 
 
 def delete(name: str) -> None:
@@ -82,21 +106,42 @@ def render(link: Link, policy: Policy, used: Mapping[str, int]) -> str:
     at_ifb, sent = _counts_at_ifb(policy), (_counting(policy, ALL_OUT, "daddr"))
     from_job = [*_guards_from_job(link, policy), "jump egress_rules", *([] if at_ifb else sent)]
     to_job = [*_guards_to_job(link, policy), *_counting(policy, ALL_IN, "saddr")]
+    watching = []
+    if watched := _watched(policy):
+        watching = _watching(watched := _as_for_node(link, watched))
+        from_job += [f"jump {WOULD}egress", _count(WOULD + ALL_OUT), *_by_class(watched, ALL_OUT, "daddr", WOULD)]
+        to_job += [_count(WOULD + ALL_IN), *_by_class(watched, ALL_IN, "saddr", WOULD)]
     if policy.seat:
-        to_job += _queueing(policy, "saddr", shared_queues.DEVICES[0])
-        from_job += _queueing(policy, "daddr", shared_queues.DEVICES[1])
-    elif needs_ifb(policy):
+        to_job += _queueing(policy, "saddr")
+        from_job += [*_queueing(policy, "daddr"), f'fwd to "{shared_queues.DEVICES[1]}"']
+    elif _sends_through_ifb(policy):
         from_job.append(f'fwd to "{link.ifb}"')
+    if policy.has_detour:
+        received = [chain("to_job", [*to_job, detour.way_back(link)], f'ingress device "{link.ifb}"')]
+    else:
+        to_job += [f'fwd to "{shared_queues.DEVICES[0]}"'] * bool(policy.seat)
+        received = [chain("to_job", to_job, f'egress device "{link.name}"')]
     refusal = "drop" if link.bridge else f"meta mark set {REFUSED_MARK} accept"
     parts = [
         *(f"{name} {text}" for name, text in objects(policy, used).items()),
         chain("refuse", [_count(DENIED), *matches.noting_denied("") * bool(policy.egress), refusal]),
         chain("egress_rules", [*_NOT_THE_JOBS, *matches.verdicts(policy.egress, "refuse")] if policy.egress else ()),
+        *watching,
         chain("from_job", from_job, f'ingress device "{link.name}"'),
-        chain("to_job", to_job, f'egress device "{link.name}"'),
+        *(received if _filters_received(policy) else []),
         *([chain("sent", sent, f'egress device "{link.ifb}"')] if at_ifb else []),
     ]
     return nftables.rewritten("netdev", link.name, parts)
+
+
+def _watching(watched: Policy) -> list[str]:
+    noting = matches.noting_denied(WOULD) if watched.egress else []
+    rules = [*_NOT_THE_JOBS, *matches.verdicts(watched.egress, f"{WOULD}refuse")] if watched.egress else []
+    return [
+        *(f"{name} {text}" for name, text in objects(watched, {}, WOULD).items()),
+        chain(f"{WOULD}refuse", [_count(WOULD + DENIED), *noting]),
+        chain(f"{WOULD}egress", rules),
+    ]
 
 
 def quotas(policy: Policy) -> dict[str, int]:
@@ -131,6 +176,10 @@ def limiting(policy: Policy, direction: str, remote: str, verdict: str, prefix: 
 def classifying(policy: Policy, direction: str, remote: str, prefix: str = "") -> Iterator[str]:
     if policy.classes:
         yield _count(prefix + direction)
+    yield from _by_class(policy, direction, remote, prefix)
+
+
+def _by_class(policy: Policy, direction: str, remote: str, prefix: str) -> Iterator[str]:
     for name, condition in matches.of_classes(policy.classes, policy.classes, remote):
         yield f"{condition} {_count(f'{prefix}{direction}_{name}')}"
 
@@ -139,14 +188,13 @@ def _counting(policy: Policy, direction: str, remote: str) -> list[str]:
     return [*limiting(policy, direction, remote, "drop"), *classifying(policy, direction, remote)]
 
 
-def _queueing(policy: Policy, remote: str, device: str) -> Iterator[str]:
+def _queueing(policy: Policy, remote: str) -> Iterator[str]:
     def into(lane: int) -> str:
         return f"meta priority set {shared_queues.class_id(shared_queues.number(policy.seat, lane))}"
 
     yield into(0)
     for name, condition in matches.of_classes(policy.places, policy.lanes, remote):
         yield f"{condition} {into(1 + policy.lanes.index(name))}"
-    yield f'fwd to "{device}"'
 
 
 def _count(name: str) -> str:
@@ -176,8 +224,9 @@ def _guards_to_job(link: Link, policy: Policy) -> Iterator[str]:
     if not link.bridge:
         return
     if not policy.pool:  # the client's hardware address is 36 bytes behind the start of the UDP header
+        passing = detour.way_back(link) if policy.has_detour else "accept"
         ours = f"@th,288,48 0x{link.mac.replace(':', '')}"
-        yield f"udp sport 67 udp dport 68 {ours} {_DHCP} {_count(ASIDE_IN)} accept"
+        yield f"udp sport 67 udp dport 68 {ours} {_DHCP} {_count(ASIDE_IN)} {passing}"
     if not link.address:
         yield "drop"
         return

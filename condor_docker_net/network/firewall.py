@@ -1,8 +1,7 @@
 """Our node-wide nftables table, for NAT and isolation. No rule names a job, so its cost does not grow with jobs."""
 
-import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..errors import Error
@@ -107,14 +106,3 @@ def listing() -> str:
         return run_program("nft", "list", "table", "inet", TABLE)
     except Error:
         return ""
-
-
-def blocking_chains() -> Iterator[str]:
-    """Yield the site's forward chains that would drop jobs' packets, except iptables' FORWARD, which we open."""
-    entries = json.loads(run_program("nft", "--json", "list", "chains"))["nftables"]
-    for each in (entry["chain"] for entry in entries if "chain" in entry):
-        drops = each.get("hook") == "forward" and each.get("policy") == "drop"
-        if drops and each["table"] != TABLE and each["name"] != "FORWARD":
-            rules = run_program("nft", "list", "chain", each["family"], each["table"], each["name"])
-            if PREFIX not in rules:
-                yield f"{each['table']} {each['name']}"

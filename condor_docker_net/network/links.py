@@ -27,7 +27,7 @@ GATEWAY = "169.254.1.1"
 GATEWAY6 = "fe80::1"
 HOST_MAC = "02:63:64:6e:00:01"
 _JOB_MAC = "02:63:64:6e:00:02"  # each link is a network of its own, so any address will do
-_PORT_MAC = "fe:ff:ff:ff:ff:ff"  # a bridge without an address of its own takes its lowest port's
+PORT_MAC = "fe:ff:ff:ff:ff:ff"  # a bridge without an address of its own takes its lowest port's
 JOB_NAME = "eth0"
 _DOOMED_GROUP = 0x63646E00  # "cdn"; a group of interfaces that only we use
 NODE_MODE_GROUP = 0x63646E01
@@ -119,7 +119,7 @@ def create(link: Link, alias: str, namespace: Path | None, name_there: str | Non
     """Make the pair and set up the host's end. The job's end goes into the namespace, if there is one yet."""
     with explained(f"cannot make the interface {link.name}"), contextlib.ExitStack() as stack:
         target = stack.enter_context(namespaces.opened(namespace)) if namespace else None
-        mac = _PORT_MAC if link.bridge else HOST_MAC
+        mac = PORT_MAC if link.bridge else HOST_MAC
         peer = (name_there or link.job_name) if namespace else link.peer
         change(routing.add_veth(link.name, mac, peer, link.mac, link.mtu, target))
         index = socket.if_nametoindex(link.name)

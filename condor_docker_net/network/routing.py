@@ -13,9 +13,9 @@ IFLA_GROUP, IFLA_NET_NS_FD, IFLA_NUM_TX_QUEUES, IFLA_NUM_RX_QUEUES = 27, 28, 31,
 IFLA_INFO_KIND, IFLA_INFO_DATA, VETH_INFO_PEER = 1, 2, 1
 IFA_ADDRESS, IFA_LOCAL, IFA_FLAGS, IFA_F_NODAD, IFA_F_NOPREFIXROUTE = 1, 2, 8, 0x02, 0x200
 RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_PRIORITY, RTA_PREFSRC = 1, 4, 5, 6, 7
-IFLA_LINK, RTNH_F_ONLINK = 5, 4
+IFLA_LINK, IFLA_MASTER, RTNH_F_ONLINK = 5, 10, 4
 NDA_DST, NDA_LLADDR, NUD_PERMANENT = 1, 2, 0x80
-IFF_UP = 0x1
+IFF_UP, IFF_NOARP = 0x1, 0x80
 RT_TABLE_MAIN, RTPROT_STATIC, RTN_UNICAST = 254, 4, 1
 RT_SCOPE_UNIVERSE, RT_SCOPE_LINK = 0, 253
 _NEW = NLM_F_CREATE | NLM_F_EXCL
@@ -118,3 +118,15 @@ def add_neighbour(index: int, address: str, mac: str) -> Request:
     header = struct.pack("=B3xiH2x", _family(address), index, NUD_PERMANENT)
     entry = attribute(NDA_DST, ip_address(address).packed) + attribute(NDA_LLADDR, _mac(mac))
     return RTM_NEWNEIGH, _NEW, header + entry
+
+
+def add_silent_bridge(name: str, mtu: int) -> Request:
+    """ip link add NAME mtu MTU arp off type bridge"""
+    kind = attribute(IFLA_LINKINFO, attribute(IFLA_INFO_KIND, "bridge"))
+    header = struct.pack("=8xII", IFF_NOARP, IFF_NOARP)
+    return RTM_NEWLINK, _NEW, header + attribute(IFLA_IFNAME, name) + attribute(IFLA_MTU, mtu) + kind
+
+
+def set_master(name: str, master: int) -> Request:
+    """ip link set NAME master MASTER"""
+    return RTM_SETLINK, 0, _link(name, attribute(IFLA_MASTER, master))

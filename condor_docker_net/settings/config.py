@@ -1,6 +1,7 @@
 """The configuration of this host: HTCondor's, or under another scheduler our own files in the same syntax."""
 
 import json
+import math
 import re
 import shutil
 import sys
@@ -33,19 +34,21 @@ class Config:
         return re.findall(r"[^\s,]+", self.site.get(name, ""))
 
     def is_true(self, name: str) -> bool:
-        return self.site.get(name, "").lower() in ("true", "t", "1")
+        return bool(_constant(self.site.get(name, "")))
+
+    def is_false(self, name: str) -> bool:
+        return _constant(self.site.get(name, "")) == 0
 
     @cached_property
     def starter_interval(self) -> int:
-        """Seconds between a starter's updates; 0 if an expression says."""
-        text = self.site.get("STARTER_UPDATE_INTERVAL", "300")
-        return int(text) if text.isdecimal() else 0
+        """Seconds between a starter's updates; 0 if that is no constant."""
+        return _constant(self.site.get("STARTER_UPDATE_INTERVAL", "300")) or 0
 
     @cached_property
     def shadow_interval(self) -> int:
-        """Seconds between a shadow's updates of the queue; HTCondor's default if an expression says."""
+        """Seconds between a shadow's updates of the queue; HTCondor's default if that is no constant."""
         text = self.site.get("SHADOW.SHADOW_QUEUE_UPDATE_INTERVAL") or self.site.get("SHADOW_QUEUE_UPDATE_INTERVAL", "")
-        return int(text) if text.isdecimal() else 900
+        return 900 if (seconds := _constant(text)) is None else seconds
 
     @property
     def schedd_name(self) -> str:
@@ -75,6 +78,19 @@ class Config:
         """The site's knobs that define a starter hook of this kind."""
         names = (name for name, value in self.site.items() if value and name.endswith(f"_HOOK_{kind}"))
         return sorted(name for name in names if not name.startswith(f"{HOOK_KEYWORD}_"))
+
+
+def _constant(text: str) -> int | None:
+    """Return what a knob for a number or a boolean comes to, such as `5 * 60`, or None if that depends on an ad."""
+    if text.isdecimal() or not text:
+        return int(text) if text else None
+    import classad2  # which the quick commands can do without
+
+    try:
+        value = classad2.ExprTree({"t": "true", "f": "false"}.get(text.lower(), text)).eval()
+    except (classad2.ClassAdException, ValueError):
+        return None
+    return int(value) if type(value) in (bool, int, float) and math.isfinite(value) else None
 
 
 def is_installed() -> bool:
@@ -146,7 +162,7 @@ def look_up_path(knob: str, default: Path) -> Path:
 _standalone = cache(load_standalone)
 
 
-def _as_starter(knobs: dict[str, object]) -> dict[str, str]:
-    values = {name.upper(): str(value).strip() for name, value in knobs.items()}
+def _as_starter(knobs: dict[str, str]) -> dict[str, str]:
+    values = {name.upper(): value.strip() for name, value in knobs.items()}
     prefix = "STARTER."
     return values | {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}

@@ -1,6 +1,7 @@
 """The one table of knobs."""
 
 import difflib
+import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -17,6 +18,7 @@ PREFIX = "DOCKER_NET_"
 CLASS_PREFIX = PREFIX + "CLASS_"
 DEVICE_PREFIX = PREFIX + "DEVICE_"
 _RESERVED_RESOURCES = ("CPU", "CPUS", "DISK", "SWAP", "MEM", "MEMORY", "RAM", "GPUS", "BANDWIDTH", "NAMES")
+DISABLED = f"{PREFIX}ENABLE is false, so new jobs run as without the plugin"
 MODES = ("nat", "node", "none", "host", "bridge")
 
 
@@ -42,14 +44,17 @@ def _policy(default: str, parse: Callable[[str], Any], help: str) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field after the first five is the knob DOCKER_NET_<FIELD>."""
+    """Each field after the first six is the knob DOCKER_NET_<FIELD>."""
 
     class_networks: dict[str, tuple[str, ...]] = field(default_factory=dict)
     devices: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by resource: the plugin and its arguments
     class_bandwidths: dict[str, PerJob[float]] = field(default_factory=dict)
     class_node_limits: dict[str, float | None] = field(default_factory=dict)
     class_quotas: dict[str, PerJob[int]] = field(default_factory=dict)
+    unenforced: "Settings | None" = None  # under DOCKER_NET_ENFORCE = false, the policy as the admin has written it
 
+    enable: bool = _knob("true", parsers.boolean, "false: new jobs run as without the plugin; running ones carry on")
+    enforce: bool = _knob("true", parsers.boolean, "false: limit no job, and only record what the policy would do")
     mode: PerJob[str] = _policy(
         "", parsers.one_of(*MODES), "nat, node, none, host or bridge; undefined: as the job asks"
     )
@@ -156,9 +161,21 @@ class Settings:
     metrics_by_job: bool = _knob("true", parsers.boolean, "whether the metrics have series for each job")
     whois_connections: int = _knob("1,000,000", parsers.count, "how many connections whois keeps; 0 logs none")
 
+    @property
+    def runs_without_daemon(self) -> bool:
+        return self.on_failure == "run" or not self.enable
 
-KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[5:]}
+
+KNOBS = {entry.name: Knob(PREFIX + entry.name.upper(), **entry.metadata) for entry in fields(Settings)[6:]}
 _BY_CLASS = ("bandwidth", "node_limit", "quota")  # in the order of their fields
+_LIMITS = (
+    *("inbound", "bandwidth", "default_bandwidth", "node_limit", "owner_limit", "group_limit", "egress", "quota"),
+    *("class_bandwidths", "class_node_limits", "class_quotas"),
+)
+_OTHER_POLICY = (
+    *("enforce", "mode", "default_mode", "vlan", "borrow", "staging", "classes", "quota_action", "containers"),
+    *("max_connections", "loopback_ports", "on_failure", "opt_in"),
+)
 
 
 def _class_knobs(key: str, classes: Iterable[str]) -> dict[str, Knob]:
@@ -198,7 +215,48 @@ def read(config: Mapping[str, str]) -> tuple[Settings, list[str]]:
     ):
         for name in sorted({name for names in lists for name in names} - {*classes, OUTSIDE}):
             errors.append(f"{KNOBS[key].name} = {config[KNOBS[key].name].strip()[:200]}: {undefined_class(name)}")
-    return settings, errors
+    return settings if settings.enforce else _lenient(settings), errors
+
+
+def _lenient(strict: Settings) -> Settings:
+    """Return the settings without all that restricts a job. What connects it, and what counts, stays."""
+
+    def unless_none(mode: PerJob[str]) -> PerJob[str]:
+        if mode.constant == "none":
+            return PerJob("undefined", mode.parse)
+        is_plain = mode.constant or mode.expression == "undefined"
+        lifted = f'(toLower({mode.expression}) =?= "none" ? undefined : ({mode.expression}))'
+        return mode if is_plain else PerJob(lifted, mode.parse)
+
+    return replace(
+        strict,
+        **{key: getattr(Settings(), key) for key in _LIMITS},
+        unenforced=strict,
+        mode=unless_none(strict.mode),
+        default_mode=unless_none(strict.default_mode),
+        borrow=KNOBS["borrow"].parse("true"),
+        staging="count" if strict.staging == "police" else strict.staging,
+    )
+
+
+def fingerprint(settings: Settings) -> dict[str, str]:
+    """Return a short hash for each knob of the policy that is not at its default, however the admin has typed it."""
+    strict, values = settings.unenforced or settings, {}
+    for key in (key for key in KNOBS if key in _LIMITS or key in _OTHER_POLICY):
+        if getattr(strict, key) != getattr(Settings(), key):
+            values[KNOBS[key].name] = getattr(strict, key)
+    families = ("class_networks", "class_bandwidths", "class_node_limits", "class_quotas")
+    for key, family in zip(("class", *_BY_CLASS), families, strict=True):
+        values |= {f"{PREFIX}{key}_{name}".upper(): value for name, value in getattr(strict, family).items()}
+    return {name: hashlib.sha256(_canonical(value).encode()).hexdigest()[:8] for name, value in values.items()}
+
+
+def _canonical(value: object) -> str:
+    if isinstance(value, PerJob):
+        return value.expression.lower() if value.constant is None else _canonical(value.constant)
+    if isinstance(value, tuple):
+        return " ".join(map(_canonical, value))
+    return repr(replace(value, text="") if isinstance(value, Rule) else value)
 
 
 def class_names(rules: tuple[Rule, ...] | None) -> list[str]:
@@ -211,8 +269,8 @@ def undefined_class(name: str) -> str:
 
 def doubts(config: Mapping[str, str]) -> list[str]:
     """Return a warning for each knob that is valid, but will not do what its writer seems to mean."""
-    settings = read(config)[0]
-    found = unknown(config)
+    found, settings = unknown(config), read(config)[0]
+    settings = settings.unenforced or settings
     for name, knob in by_job(settings):
         if knob.constant is None:
             found += (f"{name} = {knob.expression[:200]}: {text}" for text in expressions.doubts(knob.expression))

@@ -35,6 +35,7 @@ class Abilities:
     bridge: bool = True
     namespaces: bool = True  # for the jobs that go through the wrapper
     docker_namespaces: bool = True
+    docker: bool = True  # false if DOCKER is another program, which cannot use our network driver
 
     @property
     def no_namespace(self) -> str:
@@ -98,8 +99,9 @@ def _refusals(settings: Settings, node: Abilities) -> dict[str, str]:
     no_bridge = f"isUndefined({settings.bridge.expression})" if node.bridge else "true"
     no_ports = f'member(toLower({settings.inbound.expression}), {{"false", "no", "off", "0"}})'
     unbridged = "nat", "node", "none", "host"
-    interface = {} if node.namespaces else {_INTERFACE: f"{node.no_namespace} && {_needs_interface(settings)}"}
-    return interface | {
+    lacking = {} if node.namespaces else {_INTERFACE: f"{node.no_namespace} && {_needs_interface(settings)}"}
+    lacking |= {} if node.docker else {"Docker": _IN_DOCKER}
+    return lacking | {
         "a bridge": f"{mode_is('bridge')} && {no_bridge}",
         "InboundConnectivity": f"{_WANTS_INBOUND} && ({mode_is('nat', 'none')} || ({mode_is('node')} && {no_ports}))",
         "OutboundConnectivity": f"TARGET.OutboundConnectivity =?= true && {mode_is('none')}",
@@ -129,7 +131,22 @@ def for_machine_ad(settings: Settings, node: Abilities) -> str:
 
 def decide(settings: Settings, slot: Any, ad: Any, node: Abilities = ALL_WORKS) -> tuple[str, Policy]:
     """Return a run's mode and policy. The mode is FALLBACK if `nat` or `node` can have no namespace."""
+    if not settings.unenforced:
+        return _decide(settings, slot, ad, node)
+    refusal = ""
+    try:
+        mode, strict = _decide(settings.unenforced, slot, ad, node)
+        refuse_escape(mode, strict, ad)
+    except Error as error:
+        verb = "held the job" if isinstance(error, BadRequest) else "kept the job away"
+        mode, strict, refusal = "", Policy(), f"{verb}: {error}"
+    if mode == "none":
+        strict = replace(strict, egress=(replace(DENY_ALL, text="none mode"),))
+    mode, lenient = _decide(settings, slot, ad, node)
+    return mode, replace(lenient, unenforced=strict, refusal=refusal)
 
+
+def _decide(settings: Settings, slot: Any, ad: Any, node: Abilities) -> tuple[str, Policy]:
     def knob(key: str) -> Any:
         return value(key, getattr(settings, key))
 

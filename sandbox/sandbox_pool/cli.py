@@ -7,6 +7,7 @@ import signal
 
 from . import pool, rootfs
 from .machine import SandboxError, say
+from .platforms import PLATFORMS
 from .state import CHECKOUT, NAME, Spec, names
 
 # The name is part of the path of the VM's control socket, which may have 107 bytes.
@@ -16,6 +17,10 @@ _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{0,40}")
 def main() -> int:
     parser = _parser()
     arguments = parser.parse_args()
+    if arguments.verb in ("up", "build") and arguments.platform:
+        arguments.vm = True
+        if arguments.gridengine:
+            parser.error("--platform runs only HTCondor")
     if arguments.verb in ("up", "build") and arguments.vm and arguments.condor != rootfs.BOOTABLE:
         parser.error(f"--vm boots only --condor {rootfs.BOOTABLE}")
     if arguments.verb in ("up", "build") and arguments.gridengine and arguments.condor != rootfs.BOOTABLE:
@@ -35,7 +40,7 @@ def main() -> int:
         match arguments.verb:
             case "up":
                 checkout = None if arguments.stock else str(CHECKOUT)
-                layout = arguments.two_hosts, arguments.default_intervals, arguments.gridengine
+                layout = arguments.two_hosts, arguments.default_intervals, arguments.gridengine, arguments.platform
                 pool.up(Spec(arguments.condor, arguments.vm, arguments.slots, checkout, *layout))
             case "exec":
                 pool.execute(arguments.command, arguments.user, arguments.far)
@@ -49,7 +54,8 @@ def main() -> int:
                 for name in names():
                     print(name or "(default)")
             case "build":
-                pool.build(Spec(arguments.condor, arguments.vm, 0, str(CHECKOUT), gridengine=arguments.gridengine))
+                kind = {"gridengine": arguments.gridengine, "platform": arguments.platform}
+                pool.build(Spec(arguments.condor, arguments.vm, 0, str(CHECKOUT), **kind))
     except (SandboxError, OSError) as error:
         say(str(error))
         return 1
@@ -75,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         verb.add_argument("--condor", type=int, choices=rootfs.SUITES, default=25, help="its version (default 25)")
         verb.add_argument("--gridengine", action="store_true", help="Grid Engine instead of HTCondor")
         verb.add_argument("--vm", action="store_true", help="in an emulated machine with systemd and cgroup v2")
+        verb.add_argument("--platform", choices=PLATFORMS, help="in a variant of that machine, with an older kernel")
     up.add_argument("--stock", action="store_true", help="without the plugin")
     up.add_argument("--two-hosts", action="store_true", help="with the access point or qmaster on the far host")
     up.add_argument("--default-intervals", action="store_true", help="updating its ads as seldom as a real pool")

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import cache
+from . import cache, platforms
 from .machine import SandboxError, apt_get, ensure_programs, run
 from .state import Spec
 
@@ -21,9 +21,10 @@ PACKAGES = (
     *("procps", "util-linux", "mount", "tini"),
     *("docker-compose", "python3-docker"),
 )
+_KERNEL = "linux-image-cloud-amd64"
 BOOT_PACKAGES = (
     *("systemd-sysv", "dbus", "udev", "kmod", "dmsetup", "e2fsprogs", "firewalld", "openvswitch-switch"),
-    *("linux-image-cloud-amd64", "tiny-initramfs"),
+    *(_KERNEL, "tiny-initramfs"),
 )
 DPKG_OPTIONS = (
     "force-unsafe-io",
@@ -52,9 +53,25 @@ def ensure_root(spec: Spec) -> Path:
         name, suite, scheduler, boots = "gridengine", GRIDENGINE_SUITE, [*GRIDENGINE_PACKAGES], spec.vm
     else:
         name, suite, scheduler, boots = str(spec.condor), SUITES[spec.condor], ["minicondor"], spec.condor == BOOTABLE
+        scheduler += ["python3-apt"] * boots  # for Ansible
     packages = (*scheduler, *PACKAGES, *(BOOT_PACKAGES if boots else ()))
+    if spec.platform:
+        name, packages = "platforms", (*packages, *platforms.PACKAGES)
     inputs = [suite, *packages, *DPKG_OPTIONS]
     return cache.ensure(f"root-{name}", inputs, lambda root: bootstrap(root, suite, packages))
+
+
+def ensure_kernel(suite: str) -> Path:
+    """Return a layer with the kernel of another release of Debian, and its modules."""
+
+    def unpack(layer: Path) -> None:
+        bootstrap(whole := layer / "whole", suite, [_KERNEL], "extract")
+        (layer / "usr/lib").mkdir(parents=True)
+        (whole / "lib/modules").rename(layer / "usr/lib/modules")
+        (whole / "boot").rename(layer / "boot")
+        shutil.rmtree(whole)
+
+    return cache.ensure(f"kernel-{suite}", [_KERNEL], unpack)
 
 
 def bootstrap(root: Path, suite: str, packages: Sequence[str], variant: str = "apt") -> None:

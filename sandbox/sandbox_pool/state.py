@@ -43,6 +43,8 @@ class Spec:
     """Whether ads are updated as seldom as in a real pool."""
     gridengine: bool = False
     """Whether it runs Grid Engine instead of HTCondor."""
+    platform: str | None = None
+    """The variant of the virtual machine, if any."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from . import cache, product, rootfs
 from .machine import SandboxError, ensure_programs, run
+from .platforms import PLATFORMS
 from .state import CONSOLE, FOLDER, GUEST_FILES, GUEST_FILES_INSIDE, Process, Spec, State
 
 PATIENCE = 600.0
@@ -20,8 +21,9 @@ _SSH_CONFIG = FOLDER / "ssh_config"
 _KERNEL_ARGUMENTS = (
     "root=/dev/vda rootfstype=ext4 rootflags=noinit_itable rw console=ttyS0 net.ifnames=0 "
     # Each of these spares the emulator work.
-    "quiet mitigations=off init_on_alloc=0 nowatchdog audit=0 apparmor=0 cryptomgr.notests"
+    "quiet mitigations=off init_on_alloc=0 nowatchdog cryptomgr.notests"
 )
+_UNGUARDED = "audit=0 apparmor=0"
 
 _PACK = """
 mount -t overlay overlay -o "lowerdir=$1" "$2"
@@ -48,6 +50,7 @@ def boot(state: State) -> None:
     run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", disk)
     port = _free_port()
     _write_ssh_config(image, port)
+    guards = PLATFORMS[state.spec.platform].kernel_arguments if state.spec.platform else _UNGUARDED
 
     with CONSOLE.open("ab") as console:
         qemu = subprocess.Popen(
@@ -55,7 +58,14 @@ def boot(state: State) -> None:
                 *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "stdio"),
                 # Emulated, because build machines that are virtual themselves may offer a KVM that fails.
                 *("-machine", "q35", "-accel", "tcg,thread=multi", "-cpu", "Nehalem", "-smp", "2", "-m", "5G"),
-                *("-kernel", f"{image}/kernel", "-initrd", f"{image}/initrd", "-append", _KERNEL_ARGUMENTS),
+                *(
+                    "-kernel",
+                    f"{image}/kernel",
+                    "-initrd",
+                    f"{image}/initrd",
+                    "-append",
+                    f"{_KERNEL_ARGUMENTS} {guards}",
+                ),
                 *("-drive", f"file={disk},if=virtio,cache=unsafe,discard=unmap", "-device", "virtio-rng-pci"),
                 *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
             ],
@@ -91,16 +101,19 @@ def halt(state: State) -> None:
 def _ensure_image(spec: Spec) -> Path:
     root = rootfs.ensure_root(spec)
     # Also for a stock pool, which leaves them unused, so that one image serves both.
-    dependencies = product.ensure_dependencies(root)
+    below, variant = [root, product.ensure_dependencies(root)], []
+    if spec.platform:
+        below.append(kernel := rootfs.ensure_kernel(PLATFORMS[spec.platform].kernel_suite))
+        variant = [spec.platform, *(path.name for path in kernel.glob("usr/lib/modules/*"))]
 
     def pack(image: Path) -> None:
         layer, merged = image / "layer", image / "merged"
         rootfs.build_layer(
-            *(layer, [root, dependencies], GUEST_FILES, "sh", "-ec"),
-            *('cp -R /mnt "$0"; chmod -R a+rX "$0"; "$0/vm/prepare"', GUEST_FILES_INSIDE),
+            *(layer, below, GUEST_FILES, "sh", "-ec"),
+            *('cp -R /mnt "$0"; chmod -R a+rX "$0"; "$0/vm/prepare" "$@"', GUEST_FILES_INSIDE, *variant),
         )
         merged.mkdir()
-        layers = rootfs.lowerdir([root, dependencies, layer])
+        layers = rootfs.lowerdir([*below, layer])
         run("unshare", "--mount", "sh", "-ec", _PACK, "sh", layers, merged, image / "disk.raw", _DISK_SIZE)
         merged.rmdir()
         (layer / "boot/sandbox-kernel").rename(image / "kernel")
@@ -110,7 +123,7 @@ def _ensure_image(spec: Spec) -> Path:
         shutil.rmtree(layer)
 
     files = [file.read_text() for file in sorted(GUEST_FILES.rglob("*")) if file.is_file()]
-    return cache.ensure("vm", [root.name, dependencies.name, _PACK, _DISK_SIZE, *files], pack)
+    return cache.ensure("vm", [*(layer.name for layer in below), *variant, _PACK, _DISK_SIZE, *files], pack)
 
 
 def _free_port() -> int:

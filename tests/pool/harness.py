@@ -83,13 +83,14 @@ class Pool:
     def __init__(self, kind):
         self.kind = kind
         self.mode = "nat"  # of a vanilla job that asks for nothing
-        self.is_vm = kind == "vm"
+        self.is_vm = not kind.isdecimal()
+        self.options = ["--vm"] if kind == "vm" else ["--platform" if self.is_vm else "--condor", kind]
         self.patience = 600 if self.is_vm else 120
         self._agents = {}
         self._numbers = itertools.count(int(time.time()) % 10**6 * 1000)
 
     def up(self):
-        sandbox("up", *(["--vm"] if self.is_vm else ["--condor", self.kind]), check=True)
+        sandbox("up", *self.options, check=True)
 
     def attempt(self, script, user="root", far=False, stdin=b""):
         if (user, far) not in self._agents:
@@ -241,8 +242,8 @@ class Pool:
         """Returns when the daemon has the new configuration. Starters read it anyway; `setup` tells the rest."""
         if setup:
             now = int(self.sh("date +%s"))
-            self.sh("condor_docker_net setup")
-            self.wait("the startd", lambda: self.machine().get("DaemonLastReconfigTime", 0) >= now)
+            if "ran condor_reconfig" in self.sh("condor_docker_net setup"):
+                self.wait("the startd", lambda: self.machine().get("DaemonLastReconfigTime", 0) >= now)
         self.sh(f"python3 {GUEST}/ask.py reload")
 
     @contextlib.contextmanager

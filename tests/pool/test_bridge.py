@@ -112,3 +112,29 @@ def test_a_job_on_the_vlan_that_it_requests(pool, kind):
         assert elsewhere.succeeded()["NetworkIn"] == 0
         pool.empty()
         assert pool.sh("ovs-vsctl list-ports site" if kind == "ovs" else "ls /sys/class/net/site/brif") == "wire\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["linux", pytest.param("ovs", marks=pytest.mark.vm)])
+def test_under_spanning_tree_jobs_get_their_leases_and_the_site_sees_one_port(pool, kind):
+    """With the default forward delay, so that a new port forwards only after 30 s."""
+    stp = {"linux": "ip link set site type bridge stp_state 1", "ovs": "ovs-vsctl set bridge site stp_enable=true"}
+    pool.sh("systemctl start openvswitch-switch" if kind == "ovs" else ":")
+    with site_network(pool, kind), pool.configured("DOCKER_NET_BRIDGE = site"), dnsmasq(pool):
+        pool.sh(stp[kind])
+        if kind == "ovs":
+            pool.wait("the wire", lambda: "forwarding" in pool.sh("ovs-vsctl get port wire status"))
+        jobs = [pool.submit(WHO + get(MB, FAR) + PAUSE, universe, **INBOUND) for universe in ("docker", "vanilla")]
+        for job in jobs:
+            job.scratch()
+        if kind == "linux":
+            assert len(pool.sh("ls /sys/class/net/site/brif").split()) == 2
+            answers = pool.attempt("busybox arping -b -c 1 -w 2 -I wire 192.0.2.1", far=True).stdout
+            assert answers.count("reply from") == 1  # from the site's bridge, and none from our branch
+        for job in jobs:
+            job.resume()
+        for job in jobs:
+            ad = job.succeeded()
+            assert (ad["NetworkAddress"], ad["NumShadowStarts"]) == (job.output().strip(), 1)
+            assert_carried(ad["NetworkIn"], MB)
+    pool.wait("our branch to go with the bridge", lambda: "cdn" not in pool.sh("ip -br link"))

@@ -206,13 +206,6 @@ def test_jobs_connect_under_firewalld_and_through_its_reload(pool):
         _survives(pool, "firewall-cmd --reload")
 
 
-def test_doctor_names_a_forward_chain_that_we_cannot_open(pool):
-    chain = "add chain inet site gate { type filter hook forward priority 0; policy drop; }"
-    with pool.changed(f"nft 'add table inet site; {chain}'", "nft delete table inet site"):
-        done = pool.attempt("condor_docker_net doctor")
-    assert done.returncode == 1 and "site gate" in done.stdout
-
-
 @pytest.mark.faults
 def test_running_jobs_finish_with_their_output_after_a_removal(pool):
     """By hand, not with `setup --remove`. A starter keeps its DOCKER, so the hooks must stay for a Docker job."""

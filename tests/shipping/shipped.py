@@ -14,6 +14,12 @@ SHIPPED = "/opt/shipped"
 FIRST_RELEASE = "a48a97c"
 
 
+def built(suffix):
+    found = list((CHECKOUT / "dist").glob(f"*.{suffix}"))
+    assert len(found) == 1, "run make packages"
+    return found[0]
+
+
 def pip(*words, **options):
     command = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *words]
     subprocess.run(command, check=True, **options)

@@ -42,9 +42,9 @@ class Host(Pool):
     def attempt(self, script, user="root", far=False, stdin=b""):
         return super().attempt(script, user, far or self.far, stdin)
 
-    def copy(self, source, target):
+    def copy(self, source, target, name="."):
         with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
-            tar.add(source, ".")
+            tar.add(source, name)
         unpack = f"mkdir -p {target}; tar -xC {target} --no-same-owner; chmod -R a+rX {target}"
         sandbox("exec", *["--far"] * self.far, "--", "sh", "-ec", unpack, input=buffer.getvalue(), check=True)
 
@@ -68,7 +68,7 @@ class Host(Pool):
 
 def two_hosts(request, *options):
     """With tokens, no shared folder and HTCondor's own update intervals, in the version that --pool names."""
-    version = request.config.getoption("--pool").replace("vm", "25")
+    version = "23" if request.config.getoption("--pool") == "23" else "25"
     return own_pool("--two-hosts", "--default-intervals", "--condor", version, *options)
 
 
@@ -113,7 +113,7 @@ def stock_pool(*options):
 @contextlib.contextmanager
 def own_pool(*options):
     """Its two hosts, the execute point first. Meanwhile `sandbox` means this pool, and the usual one is left alone."""
-    kind = "vm" if "--vm" in options else "23" if "23" in options else "25"
+    kind = "vm" if {"--vm", "--platform"} & {*options} else "23" if "23" in options else "25"
     near, far = Host(kind), Host(kind, far=True)
     with mock.patch.dict(os.environ, {POOL_NAME: f"{os.environ.get(POOL_NAME) or 'test'}-site"}):
         try:

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from harness import CHECKOUT, CONFIG_D, MB, PAUSE, PORT, assert_carried, get
+from shipped import built
 from sites import stock_pool
 
 from condor_docker_net import __version__
@@ -15,12 +16,6 @@ pytestmark = pytest.mark.packages
 
 HOME = "usr/lib/condor_docker_net"
 NEXT = f"{__version__}.post1"
-
-
-def built(suffix):
-    found = list((CHECKOUT / "dist").glob(f"*.{suffix}"))
-    assert len(found) == 1, "run make packages"
-    return found[0]
 
 
 def output(*command, **options):

@@ -114,7 +114,8 @@ def test_the_probe_reports_what_works_and_what_does_not(site):
     assert (status, [level for level, _ in steps]) == (0, ["ok"] * 3)
     assert "reached 192.0.2.2 port 9618" in steps[2][1]
     assert_carried(int(steps[1][1].split()[-1].replace(",", "")), MB)
-    reject = "nft 'add table inet site; add chain inet site f { type filter hook forward priority 0; reject; }'"
+    reject = "nft 'add table inet site; add chain inet site f { type filter hook forward priority 0; }'"
+    reject += "; nft add rule inet site f ip daddr 192.0.2.2 reject"
     with ep.changed(reject, "nft delete table inet site"):
         status, steps = ep.probe(f"far:{PORT}")
     assert (status, steps[2][0]) == (1, "problem") and "the namespace does not" in steps[2][1]

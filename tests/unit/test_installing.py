@@ -32,7 +32,7 @@ def test_the_hooks_read_the_trial_knob_as_the_daemon_does(text):
     ("wish", "opts_in"), [(None, False), ("false", False), ("undefined", False), ("true", True), ('"yes"', True)]
 )
 def test_an_unhealthy_node_matches_just_the_jobs_that_its_hooks_leave_out(trial, wish, opts_in):
-    text = dropins.execute_point(Config(), None, {}).replace("\\\n", "").replace("$(START)", "true")
+    text = dropins.execute_point().replace("\\\n", "").replace("$(START)", "true")
     (start,) = (line.removeprefix("START = ") for line in text.splitlines() if line.startswith("START = "))
     job = (f"WantDockerNet = {wish}\n" * bool(wish) + "ClusterId = 1\n").encode()
     slot = classad2.ClassAd({"DockerNetAcceptsJobs": False, "DockerNetOptIn": trial})

@@ -16,12 +16,13 @@ from .listeners import Listeners, Steering
 from .namespace import Namespace
 from .ports import Ports
 from .process_mover import ProcessMover
+from .rehearsal import Rehearsal
 from .sockets import Sockets
 from .traffic_policy import TrafficPolicy
 
 # In the order in which they start. They stop and are released in reverse.
 PARTS = (
-    *(DutyFile, Container, Namespace, TrafficPolicy, Bridge, Link, ConnectionLog, Ports),
+    *(DutyFile, Container, Namespace, TrafficPolicy, Bridge, Link, Rehearsal, ConnectionLog, Ports),
     *(Cgroup, Sockets, Listeners, AdoptedWork, Guests),  # after the link, so that all is dead before it is cut
     *(Devices, AdminHooks),  # last, so that the finish hooks still find all the rest
 )

@@ -3,18 +3,24 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ...errors import CannotServe, Error
 from ...logs import log
-from ...network import addresses, bridges, dhcp, links
-from .. import AddressLost, NodeNetwork, Part
+from ...network import addresses, branches, bridges, dhcp, links
+from .. import AddressLost, Node, NodeNetwork, Part, Runs
 from .namespace import Namespace
 
 _PAUSE_SECONDS = 15
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 1, 60
+_BRANCH_SECONDS = 3600  # for which an idle branch stays, since the first job on a new one waits
+
+
+class _LastUse:
+    def __init__(self, node: Node) -> None:
+        self.time = time.monotonic()
 
 
 class Bridge(Part):
@@ -37,6 +43,7 @@ class Bridge(Part):
         """Return the link that the run is to have. Its address is empty if DHCP is to give one."""
         policy, pool = self.run.spec.policy, self.run.spec.policy.pool
         assert policy.bridge
+        self.node.shared(_LastUse).time = time.monotonic()
         try:
             bridge = await asyncio.to_thread(bridges.inspect, policy.bridge, policy.vlan)
             last = self.node.shared(NodeNetwork).last_address.get(policy.bridge)
@@ -48,14 +55,33 @@ class Bridge(Part):
         mac, mtu = addresses.mac(self.run.id, address), bridge.mtu  # a port with a smaller one would lower the bridge's
         return links.Link(name, address, None, mtu, mac, prefix, gateway, policy.bridge, bridge.is_ovs, policy.vlan)
 
+    async def branch(self, link: links.Link) -> branches.Branch | None:
+        """If the link's bridge runs spanning tree, return our branch of it, as soon as that forwards."""
+        assert link.bridge
+        try:
+            bridge = await asyncio.to_thread(bridges.inspect, link.bridge, link.vlan)
+            if not bridge.stp_seconds:
+                return None
+            branch = await asyncio.to_thread(bridges.ensure_branch, link, bridge)
+            deadline = time.monotonic() + bridge.stp_seconds + _PAUSE_SECONDS
+            while not branch.forwards:
+                if time.monotonic() > deadline:
+                    raise Error(f"spanning tree does not let {branch.port} forward")
+                await asyncio.sleep(0.1)
+        except Error as error:
+            self._pause(f"on {link.bridge}: {error}")
+            raise
+        return branch
+
     async def join(self, link: links.Link) -> links.Link:
         """Put the link on its bridge. Returns it with its address, which may now be a leased one."""
         network = self.node.shared(NodeNetwork)
-        if link.bridge and link.bridge not in network.bridges:
-            network.bridges.add(link.bridge)
+        branch = await self.branch(link)
+        if new := {link.bridge or "", *([branch.bridge] if branch else [])} - network.bridges:
+            network.bridges |= new
             await network.ensure_firewall()
         try:
-            await asyncio.to_thread(bridges.attach, link)
+            await asyncio.to_thread(bridges.attach, link, branch)
             if not link.address:
                 async with self._client(link) as port:
                     self.record.lease = lease = await dhcp.acquire(port)
@@ -105,3 +131,14 @@ class Bridge(Part):
             except (Error, OSError) as error:
                 log.warning("%s: cannot release %s, which will expire instead: %s", self.run, lease.ip, error)
             self.record.lease = None
+
+    @classmethod
+    def leftovers(cls, runs: Runs) -> Iterator[Callable[[], None]]:
+        last_use, network = runs.node.shared(_LastUse), runs.node.shared(NodeNetwork)
+        if any(run.spec.mode == "bridge" for run in runs.by_id.values()):
+            last_use.time = time.monotonic()
+            return
+        for branch in branches.existing():
+            if not branch.is_attached or time.monotonic() - last_use.time > _BRANCH_SECONDS:
+                network.bridges.discard(branch.bridge)
+                yield branch.delete

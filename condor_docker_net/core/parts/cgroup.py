@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import PurePosixPath
 
 from ...cgroups import devices, gate, slices
@@ -20,6 +22,9 @@ START_SECONDS = 120  # for a container, from `docker start` to its first process
 POLL_SECONDS, _WAIT_SECONDS = 0.005, 0.025
 _NOTICEABLE_BYTES = 1 << 20
 _ENTERING_SECONDS = 10
+_RDMA_DEVICES = "/dev/infiniband/"
+_RDMA = "RDMA traffic is neither counted nor limited: the job has opened a device that bypasses the kernel's network"
+_MAX_FILES = 5000  # that one look goes through, since it holds up the daemon
 
 
 class Cgroup(Part):
@@ -152,6 +157,14 @@ class Cgroup(Part):
         return self.record.usage
 
     def inspect(self) -> None:
+        self._look_for_strays()
+        if _RDMA not in self.run.state.gaps and os.path.isdir(_RDMA_DEVICES):
+            pids = (pid for cgroup in self.all for pid in cgroup.processes())
+            files = (path for pid in pids for path in processes.open_files(pid))
+            if any(path.startswith(_RDMA_DEVICES) for path in islice(files, _MAX_FILES)):
+                self.run.add_gap(_RDMA)
+
+    def _look_for_strays(self) -> None:
         """Name the gap if a process of the job stays on the node's network. Each wrapper is there for a moment."""
         if self.run.spec.has_namespace and not self.run.spec.is_container:
             strays = set()

@@ -9,6 +9,7 @@ from pathlib import Path
 from ...docker import create_options, engine
 from ...network import links, namespaces
 from .. import NodeNetwork, Part
+from .bridge import Bridge
 from .cgroup import POLL_SECONDS, START_SECONDS, Cgroup
 from .devices import Devices
 from .link import Link
@@ -39,6 +40,8 @@ class Container(Part):
         if run.spec.has_link:  # the other parts start when Docker joins our network
             await self.node.shared(NodeNetwork).ensure_docker_network()
             await run.part(Devices).allocate()
+            if (link := run.part(Link).record.link) and link.bridge:  # dockerd gives its drivers only 30 s
+                await run.part(Bridge).branch(link)
         else:
             await run.start()
         return [*run.part(Devices).docker_options(), *request.amended(parent, network)]

@@ -10,7 +10,7 @@ from ...errors import Error
 from ...network import filter_counters, filters, links, matches, nftables, shaping, shared_queues
 from ...settings.policy import has_node_limit, with_places
 from ...values import OUTSIDE, Policy, Usage
-from .. import Details, Part, QuotaUsed, Run
+from .. import Details, NodeNetwork, Part, QuotaUsed, Run
 from .limiter import OWN, THROTTLE, Limiter, Member, name_of
 
 _PAUSE_SECONDS = 60
@@ -101,6 +101,8 @@ class TrafficPolicy(Part):
             self.run.add_gap(f"a limit in class {name} was not applied: this node has no such class, or too many")
         if self._link:
             policy = replace(policy, lanes=lanes, under_node_limit=policy.under_node_limit or has_node_limit(settings))
+        if self._link and not self.record.table:
+            policy = replace(policy, has_detour=self.node.shared(NodeNetwork).needs_detour)
         is_new = self._link and policy.needs_seat and not policy.seat
         return replace(policy, seat=self._limiter.free_seat()) if is_new else policy
 

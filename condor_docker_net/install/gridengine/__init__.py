@@ -7,6 +7,7 @@ from ...errors import Error
 from ...settings import config
 from . import qconf, removal, setup
 from .checks import examine as examine
+from .setup import pending as pending
 
 
 def is_meant(chosen: str | None) -> bool:

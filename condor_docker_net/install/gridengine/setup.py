@@ -1,12 +1,12 @@
 """`condor_docker_net setup` for Grid Engine: safe to repeat, and under running jobs."""
 
 import contextlib
-import json
 import os
 import shutil
 import socket
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from ... import paths
 from ...errors import Error
@@ -61,12 +61,9 @@ def plan(this: Host, cluster: Cluster | None) -> list[File]:
         shepherd=[shepherd] if cluster.shepherd_cmd else [shepherd, "-bg"],
         environment=qconf.environment(),
         daemon=[] if this.has_systemd else [this.program, "daemon", "--log", str(paths.LOG)],
-        runs_on_failure=this.settings.on_failure == "run",
+        runs_on_failure=this.settings.runs_without_daemon,
     )
-    facts = File(
-        paths.LIBEXEC / os.path.basename(site.PATH), json.dumps(known._asdict(), indent=1, sort_keys=True) + "\n"
-    )
-    return [marker, facts, *files.of_node(this, _PROGRAMS)]
+    return [marker, File(Path(site.PATH), known.encode()), *files.of_node(this, _PROGRAMS)]
 
 
 def preview(roles: set[str]) -> Iterator[str]:
@@ -75,21 +72,58 @@ def preview(roles: set[str]) -> Iterator[str]:
     yield from (f"would {what}" for what, _ in cluster.to_install(this.resources["Bandwidth"])) if cluster else ()
 
 
+def pending(roles: set[str]) -> Iterator[str]:
+    """Yield what `apply` would do, and change nothing."""
+    return _pending(inspect(), find_cluster(roles))
+
+
+def _pending(this: Host, cluster: Cluster | None) -> Iterator[str]:
+    yield from deployment.pending_files(plan(this, cluster))
+    yield from (f"make {folder}" for folder in _missing_folders(this, cluster))
+    if cluster:
+        yield from deployment.pending_for_daemon(this)
+        if not this.has_systemd and not deployment.running_version():
+            yield "start the daemon"
+        yield from (what for what, _ in cluster.to_install(this.resources["Bandwidth"]))
+
+
+def _missing_folders(this: Host, cluster: Cluster | None) -> list[Path]:
+    """On a submit host the default folder of exports lets its users read this host's accounts."""
+    has_readers = cluster and this.settings.export_dir == paths.LOCAL_EXPORTS and cluster.host in qconf.names("-ss")
+    return [folder for folder in (paths.CONFIG_DIR, *[paths.LOCAL_EXPORTS] * bool(has_readers)) if not folder.exists()]
+
+
 def apply(roles: set[str]) -> Iterator[str]:
-    """Yield a line for each thing done. execd learns of our hooks last, when they and the daemon are there."""
+    """Yield a line for each thing done."""
     this, cluster = inspect(), find_cluster(roles)
     planned = plan(this, cluster)
     if os.geteuid() != 0:
         raise Error("setup must run as root; --dry-run shows what it would do")
     os.umask(0o022)
-    paths.CONFIG_DIR.mkdir(parents=True, exist_ok=True)
-    changed, before = deployment.changes(planned)
-    yield from deployment.write(changed)
+    yield from _change(this, cluster, planned) if any(_pending(this, cluster)) else [deployment.NOTHING_TO_DO]
     if not cluster:
         yield f"this host runs no jobs; condor_qacct reads their records in {this.settings.export_dir}"
         return
-    if this.settings.export_dir == paths.LOCAL_EXPORTS and cluster.host in qconf.names("-ss"):
-        paths.LOCAL_EXPORTS.mkdir(parents=True, exist_ok=True)  # so that its users can read this host's accounts
+    yield from (f"warning: {text}" for text in output_rules.warnings(this.config))
+    client.command("reload")  # it would notice a new knob only in a moment
+    if not this.settings.enable:
+        yield knobs.DISABLED
+    elif not (problems := client.command("health").arguments[0].decode()):
+        yield "the node is healthy; it takes jobs once execd has reported that"
+    elif this.settings.on_failure == "run":
+        yield f"jobs run uncounted here: {problems}"
+    else:
+        raise Error(f"all is installed, but this node takes no jobs: {problems}")
+
+
+def _change(this: Host, cluster: Cluster | None, planned: list[File]) -> Iterator[str]:
+    """execd learns of our hooks last, when they and the daemon are there."""
+    for folder in _missing_folders(this, cluster):
+        folder.mkdir(parents=True)
+    changed, before = deployment.changes(planned)
+    yield from deployment.write(changed)
+    if not cluster:
+        return
     yield from deployment.finish_hooks(this, changed, before)
     yield from deployment.start_daemon(this, changed)
     yield from _run_daemon(restart=bool(before.get(files.RELEASE)))
@@ -98,13 +132,6 @@ def apply(roles: set[str]) -> Iterator[str]:
         yield f"qconf: {what}"
     if not execd_has_our_hooks():
         nudge_execd()
-    yield from (f"warning: {text}" for text in output_rules.warnings(this.config))
-    if not (problems := client.command("health").arguments[0].decode()):
-        yield "the node is healthy; it takes jobs once execd has reported that"
-    elif this.settings.on_failure == "run":
-        yield f"jobs run uncounted here: {problems}"
-    else:
-        raise Error(f"all is installed, but this node takes no jobs: {problems}")
 
 
 def _run_daemon(*, restart: bool) -> Iterator[str]:

@@ -5,13 +5,13 @@ import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from ... import paths
 from ...cgroups.layout import OWN_BASE
 from ...core import Core, Entry, Handle, Node, NodeNetwork, Part, Run, Verbs, Verdict, health
-from ...errors import Error
-from ...kernel.system import read_small
+from ...errors import Error, explained
+from ...kernel.system import read_small, replace_file
 from ...settings import config, knobs
 from . import verbs
 from .hooks import site
@@ -53,8 +53,12 @@ class GridEngine:
                 await health.reload(core)
 
     def configuration(self) -> config.Config:
-        self._stamps = _stamps()
-        return configuration()
+        self._stamps, found = _stamps(), configuration()
+        with explained("cannot tell the hooks of the knobs in", site.PATH):
+            known = site.load()
+            if (wanted := knobs.read(found.site)[0].runs_without_daemon) != known.runs_on_failure:
+                replace_file(Path(site.PATH), known._replace(runs_on_failure=wanted).encode(), 0o644)
+        return found
 
     def supervisor_of(self, pid: int, uid: int, parent: int) -> int | None:
         """The wrapper and its child ask as root, and have one name until the child becomes the shepherd."""

@@ -65,6 +65,10 @@ async def start(core: Core, peer: Peer, config: bytes, part: bytes, remote: byte
     """Admit the run and set it up. The reply has what the wrapper's child needs to enter it."""
     if peer.supervisor != peer.parent:
         raise Error("only the wrapper of a starting job may ask that")
+    async with core.node.config_lock:  # a job that starts after a change gets the new settings
+        pass
+    if not core.node.settings.enable and peer.parent not in core.by_supervisor:
+        return PASS
     task = Task(config, part.decode(errors="replace"), is_remote=bool(remote))
     run = core.by_supervisor.get(peer.parent) or await _admit(core, peer, task, restarted)
 
@@ -88,8 +92,6 @@ def _after(failure: Failure) -> Reply:
 
 async def _admit(core: Core, peer: Peer, task: Task, restarted: bytes) -> Run:
     node, gaps = core.node, []
-    async with node.config_lock:  # a job that starts after a change gets the new settings
-        pass
     await node.shared(NodeNetwork).probe(unless_within=math.inf)
     if problems := await health.problems(core):
         raise Error("; ".join(problems))

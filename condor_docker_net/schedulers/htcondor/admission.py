@@ -184,7 +184,7 @@ def _checked_chirp(starter: int, config: bytes) -> chirp.Endpoint:
 
 
 async def left_out(core: Core, peer: Peer, slot_ad: bytes) -> Reply:
-    """For a job that a trial leaves out, give the parent cgroup that BASE_CGROUP still makes the job's share of CPU."""
+    """For a job that runs without us, give the parent cgroup that BASE_CGROUP still makes the job's share of CPU."""
     if not _is_hook(peer) or peer.parent in core.by_supervisor:
         raise Error("only the prepare hook may say that")
     if core.node.config.site.get("BASE_CGROUP") and (parent := _parent_cgroup(core.node, peer.parent)).layout.is_v2:

@@ -15,6 +15,7 @@ from ...core.parts import Limiter
 from ...errors import Error
 from ...logs import log
 from ...network import uplink
+from ...settings import knobs
 from . import collector, pool_ads
 from .orders import Orders
 from .route import Route
@@ -76,6 +77,7 @@ class Advertiser:
         rows = [_row(run) for run in self._core.listed() if run.state.sampled]
         node = self._core.node
         limits = pool_ads.of_limits(node.shared(Limiter).wanted(), node.settings.class_networks)
+        limits |= pool_ads.of_policy(knobs.fingerprint(node.settings))
         self._is_heard = False
         await asyncio.to_thread(lambda: collector.advertise(pool_ads.of_node(machine, rows, offers, figures) | limits))
         self._is_heard = True

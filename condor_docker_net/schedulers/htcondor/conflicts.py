@@ -25,7 +25,7 @@ def in_site(config: Config) -> list[str]:
     if config.is_true("NO_JOB_NETWORKING"):
         found.append("NO_JOB_NETWORKING leaves jobs no network to count; unset it")
     for name in ("ENABLE_CHIRP", "ENABLE_CHIRP_DELAYED"):
-        if name in config.site and not config.is_true(name):
+        if config.is_false(name):
             found.append(f"{name} is false, but totals reach the job ad through chirp; set it to true")
     return found
 

@@ -10,13 +10,15 @@ from ... import __version__, attributes
 from ...core import Core, Handle, Node, NodeNetwork, Peer, Reply, Verbs, health, refusal, reply
 from ...errors import Error
 from ...settings import ads, policy
+from ...settings.knobs import Settings
 from ...wire import protocol
 from .hooks import program, roles
 from .hooks.launch import Launch, StandInNeeded
 from .hooks.site import Site
 
 _FOR_HOOKS = re.compile(
-    "|".join(program.KNOBS) + r"|DOCKER|DOCKER_NET_(ON_FAILURE|OPT_IN|STAGING)|CHIRP_DELAYED_UPDATE_PREFIX"
+    "|".join(program.KNOBS)
+    + r"|DOCKER|DOCKER_NET_(ON_FAILURE|OPT_IN|ENABLE|ENFORCE|STAGING)|CHIRP_DELAYED_UPDATE_PREFIX"
     r"|STARTER_(DEFAULT_)?JOB_HOOK_KEYWORD|\w+_HOOK_(PREPARE_JOB|UPDATE_JOB_INFO|JOB_EXIT)\w*"
 )
 _used_slots: set[str] = set()
@@ -63,8 +65,15 @@ async def machine(core: Core, peer: Peer) -> Reply:
     """Reply with the problems, the version, what matchmaking needs, and a word that changes whenever a job ends."""
     problems, network = "; ".join(await health.problems(core)), core.node.shared(NodeNetwork)
     way = _lines({"DockerNetEnter": network.way_in.name, "DockerNetEnterReason": network.way_in.reason})
-    offers = way + policy.for_machine_ad(core.node.settings, network.abilities)
-    return reply(problems, __version__, offers, str(core.ended["runs"]))
+    settings = core.node.settings
+    offers = policy.for_machine_ad(settings, network.abilities) if settings.enable else _while_disabled(settings)
+    return reply(problems, __version__, way + offers, str(core.ended["runs"]))
+
+
+def _while_disabled(settings: Settings) -> str:
+    """Keep away the jobs that ask for us, or for a device that only we could give them."""
+    wishes = [f"TARGET.{protocol.OPT_IN}", *(f"(TARGET.Request{name} > 0)" for name in settings.devices)]
+    return f"{policy.SERVES} = {' && '.join(f'{wish} =!= true' for wish in wishes)}\n"
 
 
 def _lines(values: Mapping[str, attributes.Value]) -> str:

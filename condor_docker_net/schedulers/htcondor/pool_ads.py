@@ -25,6 +25,7 @@ VERSION = 1
 KNOWN = f"DockerNetFormat == {VERSION}"
 FRESH = f"{KNOWN} && time() - LastHeardFrom < 150"  # by the collector's clock
 EDITABLE = "Editable"  # marks a job whose live totals the access point is to put into its ad
+POLICY = "Policy"
 NODE_NAMES = ("Name", "LastHeardFrom", "Sent", "Period", "Jobs", "OtherInRate", "OtherOutRate")
 _NODE_LIFETIME = 2 * 3600  # seconds for which `top` still shows a silent node
 _TEXTS = frozenset(("DockerNetJob", "GlobalJobId", "Owner", "AcctGroup", "Slot", "NetworkMode", "NetworkAddress"))
@@ -93,6 +94,15 @@ def of_node(machine: str, rows: list[Row], offers: Mapping[str, Offer], figures:
 def of_limits(wanted: Mapping[str, list[float]], classes: Iterable[str]) -> Ad:
     """Return what a node adds to its ad for throttles: the demand under each total, and the classes that it has."""
     return {"Wanted": _packed(wanted), "Classes": " ".join(classes)}
+
+
+def of_policy(fingerprint: Mapping[str, str]) -> Ad:
+    return {POLICY: " ".join(f"{knob}={digest}" for knob, digest in fingerprint.items())}
+
+
+def policy(ad: Ad) -> dict[str, str]:
+    """Return a node's hash for each knob of the policy that it sets."""
+    return dict(re.findall(r"(\w+)=(\w+)", str(ad.get(POLICY))))
 
 
 def wanted(ad: Ad) -> dict[str, tuple[float, float]]:

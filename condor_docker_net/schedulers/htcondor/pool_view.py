@@ -36,8 +36,7 @@ def look(pool: str) -> View:
 def of_nodes(ads: list[Ad], now: float) -> View:
     view = View()
     for ad in ads:
-        age = max(now - _number(ad, "LastHeardFrom"), 0)
-        silent = age > _MISSED_ADS * max(_number(ad, "Period"), 5)
+        seconds, silent = age(ad, now), is_silent(ad, now)
         try:
             rows = pool_ads.rows(ad)
         except ValueError as error:
@@ -48,13 +47,21 @@ def of_nodes(ads: list[Ad], now: float) -> View:
             f"Network{way}Rate": _number(ad, f"Other{way}Rate") for way in ("In", "Out") if f"Other{way}Rate" in ad
         }
         view.nodes.append(_without_rates(node | rates) if silent else node | rates)
-        view.nodes[-1]["Age"] = round(age)
+        view.nodes[-1]["Age"] = round(seconds)
         sent = _number(ad, "Sent")  # on the node's clock, like its samples
         for row in rows:
             row.pop(pool_ads.EDITABLE, None)
-            row = _BLANK | row | node | {"Age": round(age + max(sent - row.get("DockerNetSampleTime", sent), 0))}
+            row = _BLANK | row | node | {"Age": round(seconds + max(sent - row.get("DockerNetSampleTime", sent), 0))}
             view.jobs.append(_without_rates(row) if silent else row)
     return view
+
+
+def age(ad: Ad, now: float) -> float:
+    return max(now - _number(ad, "LastHeardFrom"), 0)
+
+
+def is_silent(ad: Ad, now: float) -> bool:
+    return age(ad, now) > _MISSED_ADS * max(_number(ad, "Period"), 5)
 
 
 def _number(ad: Ad, name: str) -> float:

@@ -6,10 +6,11 @@ from functools import partial
 
 from ... import paths
 from ...core import Core, Entry, Handle, Node, Part, Run, Verbs
+from ...errors import Error
 from ...kernel import processes
 from ...kernel.system import read_or_empty, replace_file, run_program
 from ...settings import config
-from . import admission, conflicts, job_verbs, journal_v1, node_verbs
+from . import admission, conflicts, job_verbs, journal_v1, node_conf, node_verbs
 from .advertiser import Advertiser
 from .staging import Staging
 from .starter import STARTD, STARTER, Starter
@@ -23,7 +24,7 @@ class HTCondor:
     daemons: tuple[str, ...] = ("condor_master", STARTD, STARTER)
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self._unwritten = node, ""
 
     def verbs(self, handle: Handle) -> Verbs:
         launch: Verbs = {"launch": (partial(node_verbs.launch, handle), None)}
@@ -33,13 +34,20 @@ class HTCondor:
         await Advertiser(core).keep_current()
 
     def configuration(self) -> config.Config:
+        found, self._unwritten = config.load_htcondors(), ""
+        if not node_conf.is_stale(found):
+            return found
+        try:
+            node_conf.refresh()
+        except Error as error:
+            self._unwritten = f"cannot bring {paths.NODE_CONF} up to date: {error}"
         return config.load_htcondors()
 
     def supervisor_of(self, pid: int, uid: int, parent: int) -> int | None:
         return parent if processes.is_daemon(parent, STARTER) else None
 
     def conflicts(self) -> list[str]:
-        return conflicts.find(self._node.config, self._node.settings)
+        return conflicts.find(self._node.config, self._node.settings) or [*filter(None, [self._unwritten])]
 
     def report_seconds(self) -> float:
         return self._node.config.starter_interval / _REPORTS_AN_UPDATE

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ... import attributes, paths
@@ -14,6 +14,7 @@ from ...kernel import processes
 from ...values import Usage
 from . import chirp, initial_directory
 from .collector import host_of
+from .endings import Endings
 from .job_filters import PARALLEL_UNIVERSE
 from .pool_ads import schedd_of
 from .route import Route
@@ -26,6 +27,7 @@ class Starter(Part):
     name = "htcondor"
     is_lifelong = True
     _is_due = False
+    _is_watched = False  # this daemon has seen the starter alive
     _sender: asyncio.Task[None] | None = None
     is_entering = False  # the wrapper has not yet become the job
 
@@ -62,7 +64,15 @@ class Starter(Part):
         self.record.unexecutable = reason
         self.run.save()
 
+    async def admit(self, description: str) -> None:
+        self._is_watched = True
+
+    async def stop(self) -> None:
+        if self._is_watched and self.run.state.was_let_in:
+            self.node.shared(Endings).note(had_finish_step=not self.run.supervisor_gone.is_set())
+
     async def resume(self) -> None:
+        self._is_watched = True
         if self.record.chirped is None:
             self.record.chirped = time.time()
         self._watch_directory()
@@ -76,6 +86,13 @@ class Starter(Part):
     def problems(cls, runs: Runs) -> list[str]:
         hooks = (paths.LIBEXEC / name for name in ("prepare", "wrapper", "finish"))  # or the starter holds each job
         return [f"{h} cannot be executed; run condor_docker_net setup" for h in hooks if not os.access(h, os.X_OK)][:1]
+
+    @classmethod
+    def leftovers(cls, runs: Runs) -> list[Callable[[], None]]:
+        """Under DOCKER_NET_ENTER = user no file may keep a capability, once the jobs that need it have ended."""
+        is_needed = runs.node.settings.enter != "user" or any(run.spec.privileged for run in runs.running())
+        is_there = paths.ENTER_HELPER.exists() and not runs.node.config_lock.locked()
+        return [paths.ENTER_HELPER.unlink] * (is_there and not is_needed)
 
     def _goes_by_collector(self) -> bool:
         """Return whether the access point, and not the starter, is to put the run's live totals into the job ad."""

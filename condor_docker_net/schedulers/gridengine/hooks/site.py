@@ -18,7 +18,10 @@ class Site(NamedTuple):
     shepherd: list[str]  # the words that execd would run without us
     environment: dict[str, str]  # what the cluster's commands need to find qmaster
     daemon: list[str]  # the words that start it; none where systemd does
-    runs_on_failure: bool
+    runs_on_failure: bool  # jobs do not wait for the daemon, which keeps this in line with the knobs
+
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict(), indent=1, sort_keys=True).encode() + b"\n"
 
 
 def load() -> Site:

@@ -17,6 +17,12 @@ _TIMEOUT_SECONDS = 20
 # For each ad that we print, the startd tries every ad on every slot. This many tries a second cost it little.
 _TRIES = 40_000
 _SLOTS_A_POLL = 20
+# While we are turned off. A job that needs the plugin requires DockerNetHealthy, or has opted in.
+_AS_STOCK = f"""\
+DockerNetHealthy = undefined
+DockerNetAcceptsJobs = true
+DockerNetServes = TARGET.{protocol.OPT_IN} =!= true
+"""
 
 
 class Board:
@@ -109,14 +115,16 @@ def main() -> int:
     startd = os.getppid()
     board, figures = Board(), Figures()
     reconfigured = True  # a restarted startd has read its configuration too
-    runs_on_failure = is_trial = False
+    runs_on_failure = is_trial = is_disabled = False
     release = read_or_empty(protocol.RELEASE)
     while os.getppid() == startd and read_or_empty(protocol.RELEASE) == release:  # else the startd runs the new one
         problems, version, offers, endings = _ask(reconfigured)
         figures.refresh(endings)
         if reconfigured:
-            runs_on_failure, is_trial = Site(None).runs_on_failure(), Site(None).is_trial()
-        health = f"DockerNetOptIn = {is_trial}\n" + _health(problems, version, runs_on_failure) + offers
+            site = Site(None)
+            runs_on_failure, is_trial, is_disabled = site.runs_on_failure(), site.is_trial(), site.is_disabled()
+        health = f"DockerNetOptIn = {is_trial}\nDockerNetEnabled = {not is_disabled}\n"
+        health += _health(problems, version, runs_on_failure) + _AS_STOCK * is_disabled + offers
         has_changed = health != board.health
         board.earn(len(figures.jobs))
         sys.stdout.write(board.node(health, figures.sums, reconfigured) + board.jobs(figures.jobs))

@@ -18,7 +18,7 @@ async def plan(launch: Launch) -> list[Step]:
     if launch["first"] not in (b"create", b"start"):
         return [step("exec", *docker)]
     if "patient" not in launch:
-        timeout = _TRIAL_SECONDS if "away" in launch and launch.site.is_trial() else WHILE_HOOKS_RUN
+        timeout = _TRIAL_SECONDS if "away" in launch and launch.site.leaves_some_out() else WHILE_HOOKS_RUN
         return [step("take-arguments"), *be_patient(timeout, _PATIENCE_SECONDS)]
     return await _consult(launch, docker)
 
@@ -29,7 +29,7 @@ async def _consult(launch: Launch, docker: list[bytes]) -> list[Step]:
     try:
         answer = await (launch.ask(b"docker-create", *arguments) if verb == b"create" else launch.ask(b"docker-start"))
     except client.Unreachable:
-        goes_on = launch.site.runs_on_failure() or launch.site.is_trial()  # we see no ad to tell who opted in
+        goes_on = launch.site.runs_on_failure() or launch.site.leaves_some_out()  # we see no ad to tell which
         return [step("exec", *docker, verb, *arguments)] if goes_on else []
     if answer.word in (protocol.OK, protocol.PASS):
         return [step("exec", *docker, verb, *(answer.arguments or arguments))]

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from ....wire import protocol
 from . import ad
 
+_NO = (b"false", b"no", b"off", b"0")
+
 
 class Site:
     """Looks up knobs in the daemon's copy of the configuration, or without one through condor_config_val."""
@@ -17,19 +19,28 @@ class Site:
     def knob(self, name: bytes) -> bytes:
         return _ask_htcondor(name) if self._known is None else self._known.get(name.upper(), b"")
 
+    def _word(self, ours: bytes) -> bytes:
+        return self.knob(b"DOCKER_NET_" + ours).strip(b"\"' \r").lower()
+
     def runs_on_failure(self) -> bool:
-        return self.knob(b"DOCKER_NET_ON_FAILURE").strip(b"\"' \r").lower() == b"run"
+        return self._word(b"ON_FAILURE") == b"run"
 
     def polices_staging(self) -> bool:
-        return self.knob(b"DOCKER_NET_STAGING").strip(b"\"' \r").lower() == b"police"
+        return self._word(b"STAGING") == b"police" and self._word(b"ENFORCE") not in _NO
 
     def is_trial(self) -> bool:
-        return self.knob(b"DOCKER_NET_OPT_IN").strip(b"\"' \r").lower() in (b"true", b"yes", b"on", b"1")
+        return self._word(b"OPT_IN") in (b"true", b"yes", b"on", b"1")
+
+    def is_disabled(self) -> bool:
+        return self._word(b"ENABLE") in _NO
 
     def leaves_out(self, job_ad: bytes) -> bool:
-        """Return whether a trial skips this job. It needs no daemon, so such a job runs even if that is down."""
+        """Return whether this job is to run without us. That needs no daemon, so it runs even if that is down."""
         wish = ad.raw_value(job_ad, protocol.OPT_IN.encode()) or b"undefined"
-        return wish.lower() in (b"undefined", b"false") and self.is_trial()
+        return (wish.lower() in (b"undefined", b"false") and self.is_trial()) or self.is_disabled()
+
+    def leaves_some_out(self) -> bool:
+        return self.is_trial() or self.is_disabled()
 
     def hook(self, kind: bytes, job_ad: bytes) -> bytes:
         """Return the knob that names the hook that the starter would have chosen for this job, or b"" for none."""

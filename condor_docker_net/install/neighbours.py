@@ -1,0 +1,80 @@
+"""The files through which we tell other programs on a node about jobs' links, and how each program takes them up."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import Error
+from ..kernel.system import run_program
+from ..network.links import OUR_PREFIXES, PREFIX
+
+_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    name: str
+    path: Path  # of our file, which is written if its folder exists
+    text: str
+    is_running: tuple[str, ...]  # a command that fails if it is not; it then reads the file when it starts
+    reload: tuple[str, ...]
+
+
+ALL = (
+    Neighbour(
+        "firewalld",
+        Path("/etc/firewalld/zones/condor_docker_net.xml"),
+        f"""\
+<?xml version="1.0" encoding="utf-8"?>
+<zone target="ACCEPT">
+  <short>HTCondor jobs</short>
+  <description>Jobs reach what they could without a namespace. condor_docker_net isolates them.</description>
+  <interface name="{PREFIX}+"/>
+</zone>
+""",
+        ("firewall-cmd", "--state"),
+        ("firewall-cmd", "--reload"),
+    ),
+    Neighbour(
+        "NetworkManager",
+        Path("/etc/NetworkManager/conf.d/99-condor_docker_net.conf"),
+        f"""\
+# These interfaces are condor_docker_net's.
+[keyfile]
+unmanaged-devices+={";".join(f"interface-name:{prefix}*" for prefix in OUR_PREFIXES)}
+""",
+        ("systemctl", "is-active", "NetworkManager.service"),
+        ("nmcli", "general", "reload", "conf"),
+    ),
+    Neighbour(
+        "systemd-networkd",
+        Path("/etc/systemd/network/00-condor_docker_net.network"),
+        f"""\
+# These interfaces are condor_docker_net's. The first file that matches an interface decides.
+[Match]
+Name={" ".join(f"{prefix}*" for prefix in OUR_PREFIXES)}
+
+[Link]
+Unmanaged=yes
+""",
+        ("systemctl", "is-active", "systemd-networkd.service"),
+        ("networkctl", "reload"),
+    ),
+)
+
+
+def present() -> tuple[Neighbour, ...]:
+    return tuple(each for each in ALL if each.path.parent.is_dir())
+
+
+def reload(changed: Collection[Path]) -> Iterator[str]:
+    """Have each running program whose file is among the paths read it, or notice that it has gone."""
+    for each in (each for each in ALL if each.path in changed):
+        with contextlib.suppress(Error):
+            run_program(*each.is_running)
+            try:
+                run_program(*each.reload, timeout=_SECONDS)
+                yield f"reloaded {each.name}"
+            except Error as error:
+                yield f"warning: reload {each.name}, so that it takes up the change of {each.path} ({error})"

@@ -1,0 +1,35 @@
+"""Keeps node.conf current: the part of our configuration that depends on the host and on the site's knobs.
+
+The drop-in is the same on all nodes, and includes that file. So the daemon can follow a change of a knob, or finish an
+installation, without touching a file that configuration management owns.
+"""
+
+import hashlib
+import os
+import re
+import sys
+
+from ...kernel.system import run_program
+from ...settings import knobs
+from ...settings.config import Config
+from ...wire.protocol import SITE_HOOKS
+
+MADE_FOR = "CONDOR_DOCKER_NET_MADE_FOR"  # the digest in node.conf; the drop-in of an earlier release does not set it
+_INPUTS = re.compile(
+    rf"DOCKER_NET_(ENTER|NODE_BANDWIDTH|NODE_LIMIT|DEVICE_\w+)|MACHINE_RESOURCE_\w+|\w+_HOOK_({'|'.join(SITE_HOOKS)})"
+)
+_SECONDS = 600
+
+
+def digest(config: Config) -> str:
+    """Return a digest of the knobs on which the files that `setup` writes depend."""
+    return hashlib.sha256(repr(sorted(config.matching(_INPUTS).items())).encode()).hexdigest()[:16]
+
+
+def is_stale(config: Config) -> bool:
+    return config.effective.get(MADE_FOR, digest(config)) != digest(config) and not knobs.read(config.site)[1]
+
+
+def refresh() -> None:
+    """Have the program that the daemon runs as write the files. Raises an Error if it cannot."""
+    run_program(os.path.abspath(sys.argv[0]), "setup", "--refresh", timeout=_SECONDS)
