@@ -16,7 +16,7 @@ apt_install = DEBIAN_FRONTEND=noninteractive flock /run/condor_docker_net-sandbo
 
 .PHONY: help demo demo-gridengine test-gridengine test test-unit test-rest test-23 test-node-mode test-all test-real-time test-rates test-faults test-vm test-vm-all soak lint docs clean
 .PHONY: bench benchmark-accounting benchmark-pool
-.PHONY: packages test-packages
+.PHONY: packages test-packages test-platforms test-vagrant
 .NOTPARALLEL:
 
 help:
@@ -65,6 +65,13 @@ test-vm: $(VENV)/ready  ## a short run under systemd and cgroup v2
 
 test-vm-all: packages  ## the main path there, and all that only the virtual machine can show
 	$(PYTEST) --pool=vm -m "core or smoke or vm"
+
+test-platforms: packages  ## the main path on each variant of that machine, and the RPM under dnf; takes hours
+	$(PYTEST) --pool=like-el -m "platforms or like_el or ($(MAIN_PATH))" tests/pool tests/shipping/test_packages.py
+	$(PYTEST) --pool=like-ubuntu -m "platforms or ($(MAIN_PATH))" tests/pool
+
+test-vagrant: $(VENV)/ready  ## `vagrant up` on three emulated hosts, and two jobs there
+	$(PYTEST) --vagrant -m vagrant
 
 test-packages: packages  ## only the .deb in the virtual machine, the RPM, and the Vagrantfile
 	@command -v vagrant >/dev/null || $(call apt_install,vagrant)

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption("--soak-jobs", type=int, default=24, help="jobs in the fault run")
     parser.addoption("--soak-seed", type=int, default=1, help="seed of the fault run")
     parser.addoption("--rates", action="store_true", help="also the tests that measure shared rates for minutes")
+    parser.addoption("--vagrant", action="store_true", help="also the test that boots the Vagrantfile's hosts")
     parser.addoption("--real-time", action="store_true", help="default intervals in outages, and a cut of an hour")
 
 
@@ -59,7 +60,7 @@ def pytest_collection_modifyitems(config, items):
     kind = config.getoption("--pool")
     unfit = {"25": ["vm"], "23": ["vm", "gridengine"], "vm": []}.get(kind, ["gridengine"])
     unfit += [name.replace("-", "_") for name in PLATFORMS if name != kind] + ["platforms"] * (kind not in PLATFORMS)
-    unfit += ["rates"] * (not config.getoption("--rates"))
+    unfit += [name for name in ("rates", "vagrant") if not config.getoption(f"--{name}")]
     elsewhere = [item for item in items if any(map(item.get_closest_marker, unfit))]
     config.hook.pytest_deselected(items=elsewhere)
     items[:] = [item for item in items if item not in elsewhere]

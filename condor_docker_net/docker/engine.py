@@ -49,7 +49,10 @@ def cgroup_driver() -> str:
 def is_podman(command: str) -> bool:
     """Return whether the site's DOCKER is podman under that name. It has no network drivers, and no dockerd."""
     with contextlib.suppress(Error):
-        return "podman" in run_program(command.removeprefix("sudo ").strip(), "-v", timeout=20).lower()
+        said = run_program(command.removeprefix("sudo ").strip(), "-v", timeout=20)
+        return bool(
+            re.search("^(podman|docker) version", said, re.M)
+        )  # its name as it was called; Docker has a capital
     return False
 
 

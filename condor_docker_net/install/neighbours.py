@@ -9,16 +9,19 @@ from ..errors import Error
 from ..kernel.system import run_program
 from ..network.links import OUR_PREFIXES, PREFIX
 
-_SECONDS = 300
+_SECONDS = 900
+_MODULE = Path("/usr/share/selinux/packages/condor_docker_net.cil")
 
 
 @dataclass(frozen=True)
 class Neighbour:
     name: str
-    path: Path  # of our file, which is written if its folder exists
+    path: Path  # of our file
     text: str
     is_running: tuple[str, ...]  # a command that fails if it is not; it then reads the file when it starts
     reload: tuple[str, ...]
+    unload: tuple[str, ...] = ()  # for a program that keeps a copy of the file
+    sign: Path | None = None  # exists where the program is installed; by default the file's folder
 
 
 ALL = (
@@ -61,11 +64,20 @@ Unmanaged=yes
         ("systemctl", "is-active", "systemd-networkd.service"),
         ("networkctl", "reload"),
     ),
+    Neighbour(
+        "SELinux",
+        _MODULE,
+        Path(__file__).with_name("selinux.cil").read_text(),
+        ("semodule", "--list"),
+        ("semodule", "--install", str(_MODULE)),
+        ("semodule", "--remove", _MODULE.stem),
+        Path("/etc/selinux/config"),
+    ),
 )
 
 
 def present() -> tuple[Neighbour, ...]:
-    return tuple(each for each in ALL if each.path.parent.is_dir())
+    return tuple(each for each in ALL if (each.sign or each.path.parent).exists())
 
 
 def reload(changed: Collection[Path]) -> Iterator[str]:
@@ -73,8 +85,9 @@ def reload(changed: Collection[Path]) -> Iterator[str]:
     for each in (each for each in ALL if each.path in changed):
         with contextlib.suppress(Error):
             run_program(*each.is_running)
+            command = each.reload if each.path.exists() else each.unload or each.reload
             try:
-                run_program(*each.reload, timeout=_SECONDS)
+                run_program(*command, timeout=_SECONDS)
                 yield f"reloaded {each.name}"
             except Error as error:
-                yield f"warning: reload {each.name}, so that it takes up the change of {each.path} ({error})"
+                yield f"warning: {each.name} has not taken up our change; run `{' '.join(command)}` ({error})"

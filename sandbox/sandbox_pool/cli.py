@@ -5,7 +5,7 @@ import os
 import re
 import signal
 
-from . import pool, rootfs
+from . import pool, rootfs, vagrant
 from .machine import SandboxError, say
 from .platforms import PLATFORMS
 from .state import CHECKOUT, NAME, Spec, names
@@ -50,6 +50,8 @@ def main() -> int:
                 pool.down_all(arguments.prefix)
             case "down":
                 pool.down()
+            case "vagrant":
+                print(vagrant.trial())
             case "list":
                 for name in names():
                     print(name or "(default)")
@@ -95,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     verbs.add_parser("sync", help="install this checkout into the running pool again, and run its setup")
     down = verbs.add_parser("down", help="remove all but the cache")
     down.add_argument("--prefix", metavar="TEXT", help="of every pool whose name begins with TEXT")
+    verbs.add_parser("vagrant", help="run vagrant/ on emulated hosts, and print the ads of two jobs")
     verbs.add_parser("list", help="name the pools that are up")
     return parser
 

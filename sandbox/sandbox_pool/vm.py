@@ -33,6 +33,11 @@ mkfs.ext4 -q -E lazy_itable_init=1,lazy_journal_init=1 -d "$2" "$3" "$4"
 
 def build(spec: Spec) -> Path:
     """Return the folder of the disk image and the kernel."""
+    ensure_tools()
+    return _ensure_image(spec)
+
+
+def ensure_tools() -> None:
     ensure_programs(
         {
             "qemu-system-x86_64": "qemu-system-x86",
@@ -41,7 +46,12 @@ def build(spec: Spec) -> Path:
             "ssh": "openssh-client",
         }
     )
-    return _ensure_image(spec)
+
+
+def make_disk(layers: Sequence[Path], disk: Path) -> None:
+    (merged := disk.with_name("merged")).mkdir()
+    run("unshare", "--mount", "sh", "-ec", _PACK, "sh", rootfs.lowerdir(layers), merged, disk, _DISK_SIZE)
+    merged.rmdir()
 
 
 def boot(state: State) -> None:
@@ -107,15 +117,12 @@ def _ensure_image(spec: Spec) -> Path:
         variant = [spec.platform, *(path.name for path in kernel.glob("usr/lib/modules/*"))]
 
     def pack(image: Path) -> None:
-        layer, merged = image / "layer", image / "merged"
+        layer = image / "layer"
         rootfs.build_layer(
             *(layer, below, GUEST_FILES, "sh", "-ec"),
             *('cp -R /mnt "$0"; chmod -R a+rX "$0"; "$0/vm/prepare" "$@"', GUEST_FILES_INSIDE, *variant),
         )
-        merged.mkdir()
-        layers = rootfs.lowerdir([*below, layer])
-        run("unshare", "--mount", "sh", "-ec", _PACK, "sh", layers, merged, image / "disk.raw", _DISK_SIZE)
-        merged.rmdir()
+        make_disk([*below, layer], image / "disk.raw")
         (layer / "boot/sandbox-kernel").rename(image / "kernel")
         (layer / "boot/sandbox-initrd").rename(image / "initrd")
         (layer / "etc/sandbox/client_key").rename(image / "client_key")

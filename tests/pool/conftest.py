@@ -34,9 +34,9 @@ def running_pool(request):
 
 @pytest.fixture
 def pool(running_pool):
-    """No test may leave a job behind, or a traceback in the daemon's log."""
+    """No test may leave a job behind, or a traceback in the daemon's log, or a security module's denial."""
     log = "journalctl -u condor_docker_net -o cat" if running_pool.is_vm else "cat /var/log/condor_docker_net/*.log"
-    seen = len(running_pool.sh(log))
+    seen, denied = len(running_pool.sh(log)), len(running_pool.denials())
     with running_pool.watching_repeats():
         yield running_pool
     try:
@@ -44,6 +44,7 @@ def pool(running_pool):
     finally:
         print(news := running_pool.sh(log)[seen:])
     assert "Traceback" not in news
+    assert running_pool.denials()[denied:] == []
 
 
 @pytest.fixture(params=["privileged", pytest.param("user", marks=pytest.mark.slow)])

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import json
+import math
 import re
 import shlex
 import subprocess
@@ -15,6 +17,8 @@ import headers
 import pytest
 from headers import assert_carried as assert_carried
 from jobs import Job
+
+from condor_docker_net.core.sampler import _WHY_MISSING
 
 CHECKOUT = Path(__file__).parents[2]
 SANDBOX = [sys.executable, CHECKOUT / "sandbox/pool"]
@@ -219,6 +223,30 @@ class Pool:
         )
         select = f"SELECT * FROM {table} WHERE {where}"
         return headers.loads(self.sh(shlex.join(["python3", "-c", query, path, select])))
+
+    @functools.cached_property
+    def has_memory_peak(self):
+        files = "/sys/fs/cgroup/*/memory.peak /sys/fs/cgroup/memory/memory.max_usage_in_bytes"
+        return bool(self.attempt(f"ls {files}").stdout)
+
+    @property
+    def no_gaps(self):
+        """The final DockerNetGaps of a job of which all was measured that this kernel can."""
+        return "" if self.has_memory_peak else _WHY_MISSING["memory_peak"]
+
+    def assert_peak(self, ad, low, high=math.inf, name="MemoryPeakBytes"):
+        if self.has_memory_peak:
+            assert low <= ad[name] <= high
+        else:
+            assert ad.get(name) is None and self.no_gaps in ad["DockerNetGaps"]
+
+    def denials(self):
+        """Of SELinux and AppArmor, on the platforms that have them."""
+        # Debian's policy lags behind its systemd, whose helpers start on demand.
+        search = (
+            "grep -E 'avc: +denied|apparmor=.DENIED' /var/log/audit/audit.log | grep -v ' scontext=[^ ]*:systemd_' || :"
+        )
+        return self.sh(search).splitlines() if self.kind.startswith("like-") else []
 
     def status(self):
         return json.loads(self.sh("condor_docker_net status --json"))

@@ -9,12 +9,12 @@ from jobs import IDLE
 WORK = get(20 * MB) + put(5 * MB) + write_direct(20) + spike(100)
 
 
-def assert_exact(ad, record):
+def assert_exact(pool, ad, record):
     assert ad["DockerNetState"] == "final"
     assert_carried(ad["NetworkIn"], 20 * MB)
     assert_carried(ad["NetworkOut"], 5 * MB)
     assert 20 * MiB <= ad["BlkioWriteBytes"] <= 21 * MiB
-    assert 100 * MiB <= ad["MemoryPeakBytes"] <= 140 * MiB
+    pool.assert_peak(ad, 100 * MiB, 140 * MiB)
     assert (record["network_in"], record["write_bytes"]) == (ad["NetworkIn"], ad["BlkioWriteBytes"])
 
 
@@ -23,7 +23,7 @@ def test_a_job_that_dies_of_a_signal(pool, universe):
     job = pool.submit(WORK + "kill -9 $$", universe)
     ad = job.ended()
     assert (ad["ExitBySignal"], ad["ExitSignal"]) == (True, 9)
-    assert_exact(ad, *job.records())
+    assert_exact(pool, ad, *job.records())
 
 
 @both_universes
@@ -38,10 +38,10 @@ def test_removed_held_and_vacated_jobs(pool, universe):
         removed, held, vacated, fast = jobs
         pool.sh(f"condor_rm {removed.id}; condor_hold {held.id}", user="alice")
         pool.sh(f"condor_vacate_job {vacated.id}; condor_vacate_job -fast {fast.id}", user="alice")
-        assert_exact(removed.ended(), *removed.records())
-        assert_exact(held.wait("final totals", is_final, held_is_fine=True), *held.records())
+        assert_exact(pool, removed.ended(), *removed.records())
+        assert_exact(pool, held.wait("final totals", is_final, held_is_fine=True), *held.records())
         for job in (vacated, fast):
-            assert_exact(job.wait("idle again", lambda ad: ad["JobStatus"] == IDLE), *job.records())
+            assert_exact(pool, job.wait("idle again", lambda ad: ad["JobStatus"] == IDLE), *job.records())
 
 
 def is_final(ad):

@@ -23,7 +23,7 @@ def test_host_mode_counts_at_the_sockets_and_leaves_loopback_out(pool, universe)
         job.resume()
         ad = job.succeeded()
     assert "192.0.2.1/24" in job.output()
-    assert (ad["NetworkMode"], ad["NetworkAddress"], ad["DockerNetGaps"]) == ("host", "192.0.2.1", "")
+    assert (ad["NetworkMode"], ad["NetworkAddress"], ad["DockerNetGaps"]) == ("host", "192.0.2.1", pool.no_gaps)
     assert_carried(ad["NetworkIn"], 20 * MB)
     assert_carried(ad["NetworkOut"], 5 * MB)
     assert 10 * MiB <= ad["BlkioWriteBytes"] <= 11 * MiB

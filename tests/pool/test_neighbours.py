@@ -45,7 +45,7 @@ def test_jobs_reach_their_node_through_a_closed_input_chain_of_iptables(pool):
 
 
 def test_podman_as_docker_is_refused_by_name_and_other_jobs_run(pool, tmp_path):
-    with debian.lent(pool, tmp_path, "podman-docker") as exports:
+    with debian.lent(pool, tmp_path, "podman-docker", "libgpgme11", "libassuan0", "libgpg-error0") as exports:
         # The package's script names /usr/bin/podman.
         pool.write("/usr/bin/podman", f'#!/bin/sh\n{exports}exec {debian.LENT}/usr/bin/podman "$@"\n', "755")
         with pool.changed("true", "rm /usr/bin/podman"), pool.configured(f"DOCKER = {debian.LENT}/usr/bin/docker"):

@@ -30,7 +30,7 @@ def test_what_a_job_listens_on_is_reached_from_everywhere_at_the_first_try(pool,
     seen, ad = in_job(pool, calls, user="bob")
     assert (seen, ad["NetworkMode"], ad["NetworkAddress"]) == (as_local, "node", NODE)
     job.resume()
-    assert job.succeeded()["DockerNetGaps"] == ""
+    assert job.succeeded()["DockerNetGaps"] == pool.no_gaps
     assert on_host(pool, f"call('tcp', '{NODE}', 8888)", far=True) == REFUSED
 
 

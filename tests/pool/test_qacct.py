@@ -71,7 +71,8 @@ def test_a_finished_run_is_as_in_condor_history(pool, jobs):
     for job in (jobs.plain, jobs.docker):
         (run,), history = job.runs, job.history
         same = (*TOTALS, "GlobalJobId", "Owner", "AcctGroup", "QDate", "JobCurrentStartDate", "ExitCode")
-        assert {name: run[name] for name in same} == {name: history[name] for name in same}
+        assert {name: run[name] for name in same} == {name: history.get(name) for name in same}
+        assert {name for name in same if run[name] is None} <= {*["MemoryPeakBytes"] * (not pool.has_memory_peak)}
         assert (run["RemoteUserCpu"], run["RemoteSysCpu"]) == (history["RemoteUserCpu"], history["RemoteSysCpu"])
         assert (run["StagedInBytes"], run["StagedOutBytes"]) == (history["BytesRecvd"], history["BytesSent"])
         assert run["RemoteHost"] == history["LastRemoteHost"] and run["VacateReason"] is None

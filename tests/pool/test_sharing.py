@@ -48,7 +48,7 @@ def test_jobs_share_the_nodes_limit_through_a_restart_and_leave_nothing(pool, lo
             settles(pool, "halves of the new limit", is_shared(20))
         ad = pool.run(get(2 * MB) + put(2 * MB))
         assert_carried(ad["NetworkIn"], 2 * MB)
-        assert ad["DockerNetGaps"] == ""
+        assert ad["DockerNetGaps"] == pool.no_gaps
         assert "for all jobs" in running(pool)[many[0].id]["NetworkThrottledBy"]
         pool.empty()
     pool.assert_as_before(before)

@@ -150,7 +150,8 @@ def test_doctor_reads_the_startds_own_ad(pool):
 
 
 def test_runs_without_our_finish_step_are_named_and_their_totals_reach_the_access_point(pool):
-    with pool.configured("STARTER.STARTER_ALLOW_JOB_PRE_AND_POST_CMD = false", name="zz-no-postcmd"):
+    path = f"{CONFIG_D}/zz-no-postcmd"  # which only starters read
+    with pool.changed(f"echo STARTER.STARTER_ALLOW_JOB_PRE_AND_POST_CMD = false >{path}", f"rm {path}"):
         jobs = pool.submit(get(2 * MB), count=IN_A_ROW)
         for job in jobs:
             assert job.succeeded().get("DockerNetState") != "final"
@@ -173,8 +174,8 @@ def test_doctor_lists_the_pools_odd_nodes(pool):
         return done.returncode, [(each["check"], each["text"]) for each in json.loads(done.stdout)]
 
     def twin(name, change=""):
-        ad = f"condor_status -subsystem DockerNetNode pool -long | sed -E '/^(Name|Machine) =/s/pool/{name}/; {change}'"
-        return f"{ad} | condor_advertise UPDATE_AD_GENERIC -"
+        ad = "condor_status -subsystem DockerNetNode -long -constraint 'Name == \"pool\"'"
+        return f"{ad} | sed -E '/^(Name|Machine) =/s/pool/{name}/; {change}' | condor_advertise UPDATE_AD_GENERIC -"
 
     def gone(name):
         lines = f'MyType = "Query"\\nTargetType = "DockerNetNode"\\nName = "{name}"\\nRequirements = Name == "{name}"'

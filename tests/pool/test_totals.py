@@ -23,10 +23,10 @@ def test_a_short_job_ends_with_exact_totals(pool, universe):
     assert_carried(ad["NetworkIn"], 20 * MB)
     assert_carried(ad["NetworkOut"], 5 * MB)
     assert 20 * MiB <= ad["BlkioWriteBytes"] <= 21 * MiB
-    assert 100 * MiB <= ad["MemoryPeakBytes"] <= 140 * MiB
+    pool.assert_peak(ad, 100 * MiB, 140 * MiB)
     assert ad["NetworkPacketsIn"] > 20 * MB / 65536 and ad["NetworkPacketsOut"] > 5 * MB / 65536
     assert ad["BlkioWrites"] >= 5
-    assert (ad["DockerNetState"], ad["DockerNetRun"], ad["DockerNetGaps"]) == ("final", 1, "")
+    assert (ad["DockerNetState"], ad["DockerNetRun"], ad["DockerNetGaps"]) == ("final", 1, pool.no_gaps)
     mode = pool.mode if universe == "vanilla" else "nat"
     assert ad["NetworkMode"] == mode and ad["NetworkAddress"].startswith({"nat": "198.18.", "node": "192.0.2.1"}[mode])
     assert ad["CumulativeNetworkIn"] == ad["NetworkIn"]
@@ -34,7 +34,7 @@ def test_a_short_job_ends_with_exact_totals(pool, universe):
     (row,) = job.records()
     assert (row["owner"], row["global_id"], row["run_number"]) == ("alice", ad["GlobalJobId"], 1)
     assert (row["network_in"], row["network_out"]) == (ad["NetworkIn"], ad["NetworkOut"])
-    assert (row["write_bytes"], row["memory_peak"]) == (ad["BlkioWriteBytes"], ad["MemoryPeakBytes"])
+    assert (row["write_bytes"], row["memory_peak"]) == (ad["BlkioWriteBytes"], ad.get("MemoryPeakBytes"))
 
 
 @pytest.mark.core
@@ -195,7 +195,7 @@ def test_direct_reads_are_counted(pool):
 def test_buffered_writes_are_counted_on_v2_and_named_on_v1(pool):
     ad = pool.run("busybox dd if=/dev/zero of=f bs=1M count=30; sleep 1; sync; rm f")
     if pool.attempt("test -e /sys/fs/cgroup/cgroup.controllers").returncode == 0:
-        assert 30 * MiB <= ad["BlkioWriteBytes"] <= 31 * MiB and ad["DockerNetGaps"] == ""
+        assert 30 * MiB <= ad["BlkioWriteBytes"] <= 31 * MiB and ad["DockerNetGaps"] == pool.no_gaps
     else:
         assert "buffered writes" in ad["DockerNetGaps"]
 

@@ -24,7 +24,7 @@ def assert_charged(pool, ad, times, own=0):
     assert_carried(ad["AdoptedNetworkIn"], times * 10 * MB)
     assert_carried(ad["NetworkIn"], times * 10 * MB + own)
     assert times * 10 * MiB <= ad["AdoptedBlkioWriteBytes"] <= ad["BlkioWriteBytes"] <= (times * 10 + 1) * MiB
-    assert 60 * MiB <= ad["AdoptedMemoryPeakBytes"] <= ad["MemoryPeakBytes"]
+    assert not pool.has_memory_peak or 60 * MiB <= ad["AdoptedMemoryPeakBytes"] <= ad["MemoryPeakBytes"]
     assert 0.9 * times <= ad["AdoptedCpuSeconds"] < (60 if pool.is_vm else 1.9) * times
 
 

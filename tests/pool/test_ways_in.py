@@ -4,7 +4,7 @@ import json
 
 import pytest
 from harness import LIBEXEC, MB, assert_carried, get
-from ways import assert_waiting, sysctl, wait_for_way, way_in
+from ways import assert_waiting, sysctl, user_namespaces, wait_for_way, way_in
 
 
 def verdict(pool):
@@ -23,7 +23,7 @@ def test_by_default_there_is_no_user_namespace(pool):
 
 @pytest.mark.core
 def test_without_setuid_it_is_a_user_namespace(pool):
-    with pool.configured("DISABLE_SETUID = true"):
+    with user_namespaces(pool), pool.configured("DISABLE_SETUID = true"):
         assert wait_for_way(pool, "user")["DockerNetEnterReason"] == "DISABLE_SETUID is true"
         level, text = verdict(pool)
         assert level == "warning" and "the way in is user: DISABLE_SETUID" in text

@@ -19,6 +19,12 @@ def sysctl(pool, name, value):
     return pool.changed(f"sysctl -w {name}='{value}'", f"sysctl -w {name}='{pool.sh(f'sysctl -n {name}').strip()}'")
 
 
+def user_namespaces(pool):
+    """Lift the ban of the platform that has one."""
+    is_banned = pool.kind == "like-ubuntu"
+    return sysctl(pool, "kernel.unprivileged_userns_clone", 1) if is_banned else contextlib.nullcontext()
+
+
 def wait_for_way(pool, way):
     """The machine ad, once it has the daemon's present reason too. An earlier test's may linger there."""
 
@@ -35,6 +41,7 @@ def way_in(pool, way):
     """Only the virtual machine has namespace limits of its own. Natively, both trials fail instead."""
     with contextlib.ExitStack() as stack:
         if way == "user":
+            stack.enter_context(user_namespaces(pool))
             stack.enter_context(pool.configured("DOCKER_NET_ENTER = user", name="59-way-in"))
         elif way == "host":
             stack.callback(wait_for_way, pool, "privileged")

@@ -37,7 +37,7 @@ def test_any_knob_may_be_an_expression(series, tmp_path):
     assert len(names) > 50
     config.write_text("".join(f"{name} = {EXPRESSION}\n" for name in names) + SITE)
     site = json.loads(python("-m", "condor_docker_net.settings.dump"))[0]
-    assert {site[name] for name in names} == {EXPRESSION, "5 * 60"}
+    assert {site[name] for name in names if name not in SITE} == {EXPRESSION}
     assert (site["STARTER.DOCKER_NET_QUOTA"], site["DOCKER_NET_EGRESS"].strip()) == ("60 GB", "deny any")
     assert (Config(site).starter_interval, Config(site).is_true("DISABLE_SETUID")) == (300, True)
     assert not Config(site).is_true(names[0]) and not Config(site).is_false(names[0])

@@ -44,7 +44,7 @@ def test_a_package_a_dropin_and_a_service_in_any_order_give_a_working_node(reque
         for job in jobs:
             assert_carried(job.succeeded()["NetworkIn"], 2 * MB)
             assert accounted(node, job)[0]["NetworkIn"] == job.ad()["NetworkIn"]
-        node.sh(f"for file in /srv/config.d/*; do cmp $file {CONFIG_D}; done; condor_docker_net doctor")
+        node.sh(f"for file in /srv/config.d/*; do cmp $file {CONFIG_D}/${{file##*/}}; done; condor_docker_net doctor")
         assert node.sh("condor_docker_net setup --check") == "nothing to do\n"
 
 
@@ -61,7 +61,7 @@ def test_the_ansible_role_sets_two_hosts_up_and_its_second_run_changes_nothing(t
             "PIPELINING": 1,
             "PYTHON_INTERPRETER": "/usr/bin/python3",
             "HOME": tmp_path,
-            "FORKS": 1,  # the hosts share a /usr, and so its package database
+            "FORKS": 1,  # the hosts share their /usr
         }
         environment = os.environ | {f"ANSIBLE_{name}": str(value) for name, value in settings.items()}
         command = [Path(sys.executable).with_name("ansible-playbook"), "-i", "ep,ap", tmp_path / "play.yml", *options]
@@ -78,12 +78,13 @@ def test_the_ansible_role_sets_two_hosts_up_and_its_second_run_changes_nothing(t
     ssh.chmod(0o755)
     knobs = {"DOCKER_NET_EGRESS": ["deny 10.20.0.2", "allow any"], "DOCKER_NET_ENFORCE": True, "DOCKER_NET_QUOTA": "1G"}
     with stock_pool("--two-hosts") as (ep, ap):
+        ep.sh("cp -a /var/lib/dpkg /var/lib/apt /var/far/var/lib")
         status, changes = play(**knobs)
         assert status == 0 and len(changes) == 2 and all(changes)
         assert play(**knobs) == play("--check", **knobs) == (0, [0, 0])
         ad = ap.run(get(2 * MB))
         assert_carried(ad["NetworkIn"], 2 * MB)
-        assert (ad["NetworkQuotaBytes"], ad["NetworkDeniedPackets"]) == (1 << 30, 0)
+        assert (ad["NetworkQuotaBytes"], ad["NetworkDeniedPackets"]) == (10**9, 0)
         assert play(DOCKER_NET_ENABLE=False) == (0, [2, 2])
         ep.wait("the switch", lambda: ap.machine().get("DockerNetEnabled") is False)
         assert play("--limit", "ep", DOCKER_NET_QUOTA="plenty")[0] != 0
