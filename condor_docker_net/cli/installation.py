@@ -82,7 +82,7 @@ def _setup(options: argparse.Namespace) -> int:
     if options.check:
         return _check(options.scheduler, roles)
     if options.refresh:
-        lines = setup.refresh(host.inspect(need_htcondor=True))
+        lines = gridengine.refresh() if gridengine.is_meant(None) else setup.refresh(host.inspect(need_htcondor=True))
     elif gridengine.is_meant(options.scheduler):
         lines = gridengine.run(roles, remove=options.remove, dry_run=options.dry_run, timeout=options.timeout)
     elif options.remove:

@@ -1,12 +1,17 @@
 """Whether this node can count a job. While it cannot, the scheduler is told why, and matches none."""
 
 import asyncio
+import os
+import sys
 
 from ..errors import Error
+from ..kernel.system import run_program
 from ..logs import log
 from ..settings import knobs
 from .lifecycle import Core
 from .node_network import NodeNetwork
+
+_REFRESH_SECONDS = 1200
 
 
 async def problems(core: Core) -> list[str]:
@@ -39,3 +44,8 @@ async def reload(core: Core) -> None:
         await node.shared(NodeNetwork).survey()
         await node.shared(NodeNetwork).probe()
         await node.shared(NodeNetwork).look_at_docker()
+
+
+def refresh_installation() -> None:
+    """Have our own program bring what `setup` has made into line with the knobs. Call this in a thread."""
+    run_program(os.path.abspath(sys.argv[0]), "setup", "--refresh", timeout=_REFRESH_SECONDS)

@@ -109,9 +109,21 @@ def test_jobs_and_their_containers_share_the_nodes_limit_by_owner(grid):
         grid.wait("halves", are_halves)
 
 
+def test_turned_off_new_jobs_run_as_on_stock_and_old_ones_end_with_their_totals(grid):
+    look = "readlink /proc/self/ns/net"
+    old = grid.qsub(get(MB) + PAUSE + get(MB)).paused()
+    with grid.knobs("DOCKER_NET_ENABLE = false"):
+        (new := grid.qsub(look)).succeeded()
+        assert new.output() == grid.sh(look)
+        old.resume()
+        old.succeeded()
+        assert_carried(old.runs()[0]["NetworkIn"], 2 * MB)
+        assert grid.sh("condor_docker_net setup --check") == "nothing to do\n"
+
+
 def test_bandwidth_is_matched_and_shaped(grid):
     with grid.knobs("DOCKER_NET_NODE_BANDWIDTH = 50"), grid.with_losses():
-        grid.sh("condor_docker_net setup")
+        grid.wait("the new capacity", lambda: "bandwidth=50M" in grid.sh("qconf -se pool"))
         first = grid.qsub(f"{PAUSE}{DOCKER} {get(10 * MB)}", "-l bandwidth=40M").paused()
         second, small = grid.qsub("", "-l bandwidth=20M"), grid.qsub("", "-l bandwidth=5M -pe smp 2")
         small.succeeded()
@@ -121,7 +133,8 @@ def test_bandwidth_is_matched_and_shaped(grid):
         )
         first.resume()
         first.succeeded(), second.succeeded()
-    grid.sh("condor_docker_net setup")
+    grid.wait("the old capacity", lambda: not grid.attempt("condor_docker_net setup --check").returncode)
+    assert grid.sh("condor_docker_net setup").startswith("nothing to do\n")
     assert [job.runs()[0]["NetworkBandwidth"] for job in (first, second, small)] == [40, 20, 10]
     assert first.runs()[0]["NetworkPeakInRate"] < 1.2 * 40 * MB / 8
 

@@ -9,8 +9,9 @@ import pytest
 
 from condor_docker_net import attributes
 from condor_docker_net.cli import main
-from condor_docker_net.install import dropins, network_probe
+from condor_docker_net.install import dropins, network_probe, pool_check
 from condor_docker_net.network import forwarding
+from condor_docker_net.schedulers.htcondor import pool_ads
 from condor_docker_net.schedulers.htcondor.hooks.site import Site
 from condor_docker_net.settings import ads, knobs
 from condor_docker_net.settings.config import Config
@@ -59,6 +60,7 @@ def test_the_probe_finds_the_collector(text, target):
     [
         (["doctor", "--probe", "host"], "expected HOST:PORT"),
         (["doctor", "--probe", "host:99999"], "expected HOST:PORT"),
+        (["setup", "--check", "--remove"], "--remove goes only with --dry-run"),
         (["setup", "--dry-run", "--timeout", "5"], "--timeout needs --remove"),
         (["setup", "--dry-run", "--remove", "--timeout", "soon"], "soon"),
     ],
@@ -100,3 +102,45 @@ def test_the_man_pages_have_every_verb_knob_and_attribute():
     assert {name: [word for word in expected[name] if word not in text] for name, text in pages.items()} == {
         name: [] for name in expected
     }
+
+
+@pytest.mark.parametrize("text", ["", "true", "False", '"no"', "off", "0", "1", "maybe"])
+def test_the_hooks_read_the_two_switches_as_the_daemon_does(text):
+    config = {"DOCKER_NET_ENABLE": text, "DOCKER_NET_ENFORCE": text, "DOCKER_NET_STAGING": "police"}
+    site, settings = Site([word.encode() for pair in config.items() for word in pair]), knobs.read(config)[0]
+    assert site.leaves_out(b"WantDockerNet = true\n") == (not settings.enable)
+    assert site.polices_staging() == (settings.staging == "police")
+
+
+def node(name, knobs_text=None, *, version="1", heard=1000, **health):
+    fingerprint = knobs.fingerprint(knobs.read({f"DOCKER_NET_{k}": v for k, v in (knobs_text or {}).items()})[0])
+    own = {"Name": name, "LastHeardFrom": heard, "Period": 15, "DockerNetVersion": version}
+    slot = {"Machine": name.upper(), "LastHeardFrom": 900, "DaemonStartTime": 0, "DockerNetGate": False}
+    return slot | (health or {"DockerNetHealthy": True}), own | pool_ads.of_policy(fingerprint)
+
+
+def test_the_pools_odd_nodes_are_named_and_the_same_policy_typed_otherwise_is_not_odd():
+    usual = {"QUOTA": "5 GB", "EGRESS": "deny any tcp 25", "MODE": 'TARGET.Owner == "a" ? "none" : undefined'}
+    typed = {"QUOTA": "5000MB", "EGRESS": "Deny  any TCP 25", "MODE": 'target.owner=="a"?none:undefined'}
+    nodes = [
+        node("a", usual),
+        node("b", typed | {"BRIDGE": "br7", "ENFORCE": "yes"}),
+        node("c", usual | {"ENFORCE": "false", "CLASS_SITE": "10.0.0.0/8"}),
+        node("d", usual, version="0.9", heard=900),
+        node("e", usual, DockerNetHealthy=False, DockerNetProblems="no \x1b[2J room"),
+        node("f", usual, DockerNetEnabled=False),
+        node("g", usual, Cpus=1),
+    ]
+    slots, own = zip(*nodes, strict=True)
+    found = pool_check.compare([*slots, {"Machine": "h"}, node("i")[0]], own, 1010)
+    assert [(each.check, each.level, each.text) for each in found] == [
+        ("policy", "warning", "c: it differs from most nodes in DOCKER_NET_CLASS_SITE, DOCKER_NET_ENFORCE"),
+        ("silent", "problem", "d: its daemon was last heard 110 s ago"),
+        ("version", "warning", "d: it runs 0.9, and most nodes 1"),
+        ("unhealthy", "problem", "e: no \\x1b[2J room"),
+        ("off", "warning", "f: DOCKER_NET_ENABLE is false"),
+        ("unhealthy", "problem", "g: its startd has no word from our cron job, and so takes no jobs"),
+        ("off", "warning", "h: it runs jobs without the plugin"),
+        ("silent", "problem", "i: the collector has no ad of its daemon"),
+        ("pool", "ok", "2 of 9 nodes are healthy and like the others"),
+    ]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from condor_docker_net.docker import create_options
 from condor_docker_net.errors import Error
-from condor_docker_net.network import addresses, firewall, hostnames, iptables
+from condor_docker_net.network import addresses, firewall, hostnames, iptables, site_chains
 from condor_docker_net.network.links import Link
 
 SUBNET = ip_network("10.9.0.0/29")
@@ -92,3 +92,19 @@ def test_our_forward_rules_go_last_but_before_a_final_reject():
 def test_an_odd_interface_name_is_not_rule_text():
     text = firewall.render(firewall.Plan((), (("ipv4", ("eth0", 'x" } accept')),), ()))
     assert 'iifname != "eth0" oifname != "eth0" drop' in text and 'x"' not in text
+
+
+def test_the_input_chain_is_opened_only_if_it_is_closed_and_before_ufw_rejects():
+    assert iptables.missing("-P INPUT ACCEPT\n-A INPUT -p tcp -j DROP\n", chain="INPUT") == []
+    ufw = "".join(f"-A INPUT -j ufw6-{name}-input\n" for name in ("before", "after", "after-logging", "reject"))
+    assert iptables.missing(f"-P INPUT DROP\n{ufw}", chain="INPUT") == [
+        ["-I", "INPUT", "3", "-i", "cdnet+", "-j", "ACCEPT"]
+    ]
+
+
+def test_a_chain_that_names_jobs_links_or_accepts_the_rest_is_left_to_the_site():
+    chain = {"family": "inet", "table": "site", "name": "gate", "hook": "forward", "policy": "drop"}
+    named = {"match": {"op": "==", "left": {"meta": {"key": "iifname"}}, "right": "cdnet*"}}
+    own, last = {"handle": 1, "expr": [named, {"drop": None}]}, {"handle": 2, "expr": [{"log": None}, {"drop": None}]}
+    assert site_chains.missing(chain, [own, last]) == site_chains.missing(chain | {"policy": "accept"}, []) == []
+    assert [command["insert"]["rule"]["handle"] for command in site_chains.missing(chain, [last, own])] == [2, 2]

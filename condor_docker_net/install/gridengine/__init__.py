@@ -8,6 +8,7 @@ from ...settings import config
 from . import qconf, removal, setup
 from .checks import examine as examine
 from .setup import pending as pending
+from .setup import refresh as refresh
 
 
 def is_meant(chosen: str | None) -> bool:

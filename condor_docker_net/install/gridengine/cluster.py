@@ -89,10 +89,7 @@ class Cluster:
         """Yield what is still to be done. Each change saves what it displaces first."""
         if missing := {n: d for n, d in ((site.DOWN, _DOWN), ("bandwidth", _BANDWIDTH)) if n not in self._complexes}:
             yield f"add the complexes {', '.join(missing)}", partial(self._change_complexes, missing)
-        capacity, present = f"{megabits}M", self._capacities.get("bandwidth")
-        is_ours = self._complexes.get("bandwidth", _BANDWIDTH) == _BANDWIDTH and present in (None, self.saved.bandwidth)
-        if is_ours and present != capacity:
-            yield f"offer bandwidth={capacity} on {self.host}", partial(self._offer, capacity)
+        yield from self.to_offer(megabits)
         sensors = self._sites_sensors()
         copied = items(self.shared.get("load_sensor")) if sensors is None else None
         hooks = {"shepherd_cmd": site.WRAPPER, "load_sensor": ",".join([*(sensors or copied or ()), site.SENSOR])}
@@ -105,6 +102,12 @@ class Cluster:
             if _THRESHOLD not in here or (is_copy and source != self.saved.sources.get(queue)):
                 add = partial(self._add_threshold, queue, source, others if has_own and not is_copy else None, is_copy)
                 yield f"add {_THRESHOLD} to the load_thresholds of {queue}@{self.host}", add
+
+    def to_offer(self, megabits: str) -> Iterator[Change]:
+        capacity, present = f"{megabits}M", self._capacities.get("bandwidth")
+        is_ours = self._complexes.get("bandwidth", _BANDWIDTH) == _BANDWIDTH and present in (None, self.saved.bandwidth)
+        if is_ours and present != capacity:
+            yield f"offer bandwidth={capacity} on {self.host}", partial(self._offer, capacity)
 
     def _change_complexes(self, changes: dict[str, str]) -> None:
         """An empty definition deletes a complex."""

@@ -134,6 +134,14 @@ def _change(this: Host, cluster: Cluster | None, planned: list[File]) -> Iterato
         nudge_execd()
 
 
+def refresh() -> Iterator[str]:
+    """Offer the bandwidth that the knobs now give, unless a removal has begun. The daemon runs this."""
+    if (cluster := find_cluster(set())) and cluster.own.get("shepherd_cmd") == site.WRAPPER:
+        for what, change in cluster.to_offer(inspect().resources["Bandwidth"]):
+            change()
+            yield f"qconf: {what}"
+
+
 def _run_daemon(*, restart: bool) -> Iterator[str]:
     """Return when a daemon with this code and this configuration answers."""
     words = site.load().daemon

@@ -19,7 +19,7 @@ from .shepherd import KILL, Shepherd
 
 # Grid Engine's own commands, in a job or calling to one, know a host by its address. So jobs wear the node's.
 DEFAULTS = {"DOCKER_NET_CONTAINERS": "true", "DOCKER_NET_DEFAULT_MODE": "node"}
-_WATCH_SECONDS = 2
+_WATCH_SECONDS, _RETRY_SECONDS = 2, 30
 
 
 def configuration() -> config.Config:
@@ -47,10 +47,22 @@ class GridEngine:
 
     async def attend(self, core: Core) -> None:
         """Read the knobs again when their files change, since Grid Engine has no command for that."""
+        offered = self._bandwidth_knobs()
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             if await asyncio.to_thread(_stamps) != self._stamps:
                 await health.reload(core)
+            if offered != (wanted := self._bandwidth_knobs()) and "configuration" not in self._node.problems:
+                try:
+                    await asyncio.to_thread(health.refresh_installation)
+                    offered = wanted
+                    self._node.warnings.set("bandwidth", None)
+                except Error as error:
+                    self._node.warnings.set("bandwidth", f"cannot offer the new bandwidth yet: {error}")
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    def _bandwidth_knobs(self) -> list[str | None]:
+        return [self._node.config.site.get(knobs.PREFIX + name) for name in ("NODE_BANDWIDTH", "NODE_LIMIT")]
 
     def configuration(self) -> config.Config:
         self._stamps, found = _stamps(), configuration()

@@ -5,11 +5,8 @@ installation, without touching a file that configuration management owns.
 """
 
 import hashlib
-import os
 import re
-import sys
 
-from ...kernel.system import run_program
 from ...settings import knobs
 from ...settings.config import Config
 from ...wire.protocol import SITE_HOOKS
@@ -18,7 +15,6 @@ MADE_FOR = "CONDOR_DOCKER_NET_MADE_FOR"  # the digest in node.conf; the drop-in 
 _INPUTS = re.compile(
     rf"DOCKER_NET_(ENTER|NODE_BANDWIDTH|NODE_LIMIT|DEVICE_\w+)|MACHINE_RESOURCE_\w+|\w+_HOOK_({'|'.join(SITE_HOOKS)})"
 )
-_SECONDS = 600
 
 
 def digest(config: Config) -> str:
@@ -28,8 +24,3 @@ def digest(config: Config) -> str:
 
 def is_stale(config: Config) -> bool:
     return config.effective.get(MADE_FOR, digest(config)) != digest(config) and not knobs.read(config.site)[1]
-
-
-def refresh() -> None:
-    """Have the program that the daemon runs as write the files. Raises an Error if it cannot."""
-    run_program(os.path.abspath(sys.argv[0]), "setup", "--refresh", timeout=_SECONDS)

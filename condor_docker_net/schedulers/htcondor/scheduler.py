@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from ... import paths
-from ...core import Core, Entry, Handle, Node, Part, Run, Verbs
+from ...core import Core, Entry, Handle, Node, Part, Run, Verbs, health
 from ...errors import Error
 from ...kernel import processes
 from ...kernel.system import read_or_empty, replace_file, run_program
@@ -38,7 +38,7 @@ class HTCondor:
         if not node_conf.is_stale(found):
             return found
         try:
-            node_conf.refresh()
+            health.refresh_installation()
         except Error as error:
             self._unwritten = f"cannot bring {paths.NODE_CONF} up to date: {error}"
         return config.load_htcondors()
