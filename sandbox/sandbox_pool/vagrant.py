@@ -11,6 +11,7 @@ from . import cache, product, rootfs, vm
 from .state import CHECKOUT
 
 _SCRIPTS = CHECKOUT / "sandbox/vagrant"
+_AS_INIT = "timeout 3000 /mnt/host; exit"  # the shell stays, and reaps the orphans that libvirt waits for
 _HOST_SUITE, _BOX_SUITE = "bookworm", "trixie"
 _HOST = (
     *("vagrant", "vagrant-libvirt", "libvirt-daemon-system", "libvirt-clients", "qemu-system-x86", "qemu-utils"),
@@ -51,5 +52,5 @@ def trial() -> str:
         shutil.copy(_SCRIPTS / "host", given)
         for file in box.iterdir():
             (given / file.name).hardlink_to(file)
-        rootfs.build_layer(layer := Path(folder, "layer"), [host], given, "timeout", "3000", "/mnt/host")
+        rootfs.build_layer(layer := Path(folder, "layer"), [host], given, "sh", "-c", _AS_INIT)
         return (layer / "root/ads.json").read_text()

@@ -17,6 +17,8 @@ PATIENCE = 600.0
 """Seconds that one step of starting may take."""
 
 _DISK_SIZE = "24G"
+_DISK = FOLDER / "disk.qcow2"
+_SILENT_SECONDS = 90
 _SSH_CONFIG = FOLDER / "ssh_config"
 _KERNEL_ARGUMENTS = (
     "root=/dev/vda rootfstype=ext4 rootflags=noinit_itable rw console=ttyS0 net.ifnames=0 "
@@ -55,9 +57,30 @@ def make_disk(layers: Sequence[Path], disk: Path) -> None:
 
 
 def boot(state: State) -> None:
+    """On a busy machine the emulated 5.10 kernel has hung before its first word, so such a start is repeated."""
+    for _ in range(3):
+        _start(state)
+        deadline = time.monotonic() + PATIENCE
+        while subprocess.run(command(state, ["true"]), input=b"", capture_output=True).returncode != 0:
+            if not state.alive() or time.monotonic() > deadline:
+                raise SandboxError("the virtual machine did not boot")
+            if time.monotonic() > deadline - PATIENCE + _SILENT_SECONDS and not _has_begun():
+                halt(state)
+                break
+            time.sleep(0.5)
+        else:
+            return
+    raise SandboxError("the virtual machine's kernel hangs")
+
+
+def _has_begun() -> bool:
+    """Whether the guest has written to the console, or to its disk, whose file begins with only a header."""
+    return CONSOLE.stat().st_size > 0 or _DISK.stat().st_size > 1 << 18
+
+
+def _start(state: State) -> None:
     image = build(state.spec)
-    disk = FOLDER / "disk.qcow2"
-    run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", disk)
+    run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", _DISK)
     port = _free_port()
     _write_ssh_config(image, port)
     guards = PLATFORMS[state.spec.platform].kernel_arguments if state.spec.platform else _UNGUARDED
@@ -76,7 +99,7 @@ def boot(state: State) -> None:
                     "-append",
                     f"{_KERNEL_ARGUMENTS} {guards}",
                 ),
-                *("-drive", f"file={disk},if=virtio,cache=unsafe,discard=unmap", "-device", "virtio-rng-pci"),
+                *("-drive", f"file={_DISK},if=virtio,cache=unsafe,discard=unmap", "-device", "virtio-rng-pci"),
                 *("-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
             ],
             cwd="/",
@@ -87,12 +110,6 @@ def boot(state: State) -> None:
         )
     state.leader = Process.of(qemu.pid)
     state.save()
-
-    deadline = time.monotonic() + PATIENCE
-    while subprocess.run(command(state, ["true"]), input=b"", capture_output=True).returncode != 0:
-        if not state.alive() or time.monotonic() > deadline:
-            raise SandboxError("the virtual machine did not boot")
-        time.sleep(0.5)
 
 
 def command(state: State, inside: Sequence[str]) -> list[str]:
