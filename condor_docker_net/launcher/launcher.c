@@ -29,6 +29,7 @@
 #include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -363,16 +364,30 @@ static int do_offer(void)
     return child_result(wait_for(child));
 }
 
-/* Bind-mounts `source`, which may be a symbolic link. A read-only mount is never writable, even for a moment. */
+static int remount_read_only(int tree)
+{
+    struct statfs status;
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", tree);
+    if (fstatfs(tree, &status))
+        return -1;
+    long kept = status.f_flags & (MS_NOSUID | MS_NODEV | MS_NOEXEC);
+    return (int)syscall(SYS_mount, NULL, path, NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | kept, NULL);
+}
+
+/* Bind-mounts `source`, which may be a symbolic link. Without mount_setattr only one mount can be made read-only,
+ * so the mounts below `source` are then left out. */
 static int do_attach(const char *source, const char *target, bool read_only)
 {
     struct mount_attr change = {.attr_set = MOUNT_ATTR_RDONLY};
-    int flags = OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE | AT_SYMLINK_NOFOLLOW;
+    bool late = read_only && syscall(SYS_mount_setattr, -1, NULL, 0, NULL, 0) && errno == ENOSYS;
+    int flags = OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | (late ? 0 : AT_RECURSIVE) | AT_SYMLINK_NOFOLLOW;
     int tree = (int)syscall(SYS_open_tree, AT_FDCWD, source, flags);
     return tree < 0 ||
-           (read_only && syscall(SYS_mount_setattr, tree, "", AT_EMPTY_PATH | AT_RECURSIVE, &change, sizeof change)) ||
+           (read_only && !late &&
+            syscall(SYS_mount_setattr, tree, "", AT_EMPTY_PATH | AT_RECURSIVE, &change, sizeof change)) ||
            syscall(SYS_move_mount, tree, "", AT_FDCWD, target, MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_SYMLINKS) ||
-           close(tree);
+           (late && remount_read_only(tree)) || close(tree);
 }
 
 /* Executes `enter`. A file capability strips variables and caps the stack, so pass both on for main to restore. */

@@ -32,6 +32,7 @@ DAEMON = "bin/condor_docker_net [d]aemon"
 PORT = 5001
 MB = 10**6
 MiB = 1 << 20
+_LACKS = {"like-el": ["no memory.peak", "cannot keep the job's free ports apart"]}
 _OF_A_RUN = r"container |rule inet condor_docker_net_limits open: (elements|[0-9])"
 _OF_A_BRIDGE = r'rule inet condor_docker_net isolation: iifname "(.+)" oifname "\1" accept'
 
@@ -242,10 +243,9 @@ class Pool:
 
     def denials(self):
         """Of SELinux and AppArmor, on the platforms that have them."""
-        # Debian's policy lags behind its systemd, whose helpers start on demand.
-        search = (
-            "grep -E 'avc: +denied|apparmor=.DENIED' /var/log/audit/audit.log | grep -v ' scontext=[^ ]*:systemd_' || :"
-        )
+        # Debian's policy lags behind its own semodule, and behind systemd's helpers, which start on demand.
+        others = "grep -vE ' scontext=[^ ]*:(systemd_|semanage_t)'"
+        search = f"grep -E 'avc: +denied|apparmor=.DENIED' /var/log/audit/audit.log | {others} || :"
         return self.sh(search).splitlines() if self.kind.startswith("like-") else []
 
     def status(self):
@@ -256,10 +256,15 @@ class Pool:
         text = self.attempt("condor_status -constraint 'DynamicSlot =!= true' -json").stdout
         return (headers.loads(text.strip() or "[]") or [{}])[0]
 
+    def is_known(self, warning):
+        """Whether a warning names what this pool's kernel lacks."""
+        return any(lack in warning for lack in _LACKS.get(self.kind, ["cgroup v1"]))
+
     def wait_healthy(self):
         def healthy():
             done = self.attempt("condor_docker_net status")
-            return not done.returncode and "status:" not in done.stderr and self.machine().get("DockerNetHealthy")
+            said = [line for line in done.stderr.splitlines() if not self.is_known(line)]
+            return not done.returncode and "status:" not in "".join(said) and self.machine().get("DockerNetHealthy")
 
         self.wait("a healthy node", healthy)
 

@@ -15,8 +15,7 @@ from condor_docker_net.install.dropins import REMOVAL, REMOVAL_NAME
 def test_doctor_is_content_and_setup_is_safe_to_repeat(pool):
     findings = json.loads(pool.sh("condor_docker_net doctor --json"))
     assert {"files", "knobs", "cgroups", "namespaces", "network", "docker", "daemon"} <= {f["check"] for f in findings}
-    known = "cgroup v1" if pool.has_memory_peak else "no memory.peak"
-    assert all(f["level"] == "ok" or known in f["text"] for f in findings), findings
+    assert all(f["level"] == "ok" or pool.is_known(f["text"]) for f in findings), findings
     assert pool.machine()["DockerNetVersion"] == pool.sh("condor_docker_net --version").split()[1]
     job = pool.submit(get(MB) + PAUSE + get(MB))
     job.scratch()
