@@ -54,7 +54,7 @@ def _table(routes: Mapping[Key, str], subnet: str) -> str:
         "tcp flags & (syn | ack) != syn accept",
         f"{ip} daddr {loopback} accept",
         own_name.WANTED,
-        f"iif != lo {key} @ports ct status & confirmed == 0 goto again",
+        f"iif != lo {key} @taken ct status & confirmed == 0 goto again",
         f"meta mark {_ANSWERED_MARK} accept",
         f"{flow} != @asked add @asked {{ {flow} }} add @waiting {{ {flow} }}",
         f"{flow} @waiting limit rate {_PER_SECOND}/second burst {_PER_SECOND} packets {withhold}",
@@ -63,12 +63,13 @@ def _table(routes: Mapping[Key, str], subnet: str) -> str:
     as_node = f"{ip} saddr {subnet} snat to ct original {ip} daddr"
     marked = f"meta mark {{ {_AGAIN_MARK}, {_ANSWERED_MARK} }}"
     # Translation is decided when a packet is first tracked, and only on arrival can we ask for a socket.
-    sending = [f"{marked} notrack accept", f"oif lo {key} @ports meta mark set {_AGAIN_MARK} notrack"]
+    sending = [f"{marked} notrack accept", f"oif lo {key} @taken meta mark set {_AGAIN_MARK} notrack"]
     # Setting the zone has an untracked packet tracked again. It must come before fragments are put together.
     arriving = ["iif != lo accept", f"{marked} ct zone set 0", f"meta mark {_AGAIN_MARK} meta mark set 0"]
-    inward = ["iif != lo accept", own_name.WANTED, f"{key} @ports meta mark set 0 dnat to {key} map @ports"]
+    inward = ["iif != lo accept", own_name.WANTED, f"{key} @taken meta mark set 0 dnat to {key} map @ports"]
     parts = [
         f"map ports {{ type {key_type} : {kind}; }}",
+        f"set taken {{ type {key_type}; }}",  # its keys, since older kernels cannot test for a key in a map
         *(
             f"set {name} {{ type {flow_type}; flags dynamic, timeout; timeout {seconds}s; size {_MAX_WITHHELD}; }}"
             for name, seconds in (("waiting", _WAIT_SECONDS), ("asked", 3 * _WAIT_SECONDS))
@@ -83,8 +84,10 @@ def _table(routes: Mapping[Key, str], subnet: str) -> str:
         chain("to_job", [f"oifgroup {NODE_MODE_GROUP} {as_node}"], "postrouting", 99, "nat"),
     ]
     ours = sorted((key, to) for key, to in routes.items() if ip_address(to).version == version)
-    elements = ", ".join(f"{address} . {protocol:d} . {port:d} : {to}" for (address, protocol, port), to in ours)
-    filling = f"flush map {ip} {TABLE} ports\n" + f"add element {ip} {TABLE} ports {{ {elements} }}\n" * bool(ours)
+    targets = {f"{address} . {protocol:d} . {port:d}": to for (address, protocol, port), to in ours}
+    filling = f"flush map {ip} {TABLE} ports\nflush set {ip} {TABLE} taken\n"
+    for name, elements in (("ports", map(" : ".join, targets.items())), ("taken", targets)) if targets else ():
+        filling += f"add element {ip} {TABLE} {name} {{ {', '.join(elements)} }}\n"
     return nftables.rewritten(ip, TABLE, parts) + filling
 
 

@@ -84,7 +84,7 @@ def test_the_deb_is_installed_tried_upgraded_and_removed_under_systemd(tmp_path)
 def test_so_is_the_rpm_by_dnf_under_selinux(tmp_path):
     """An empty package stands for those that the RPM needs, which here are Debian's."""
     shutil.copy(built("rpm"), tmp_path / "first.rpm")
-    tree = tmp_path / "build/root"
+    (tree := tmp_path / "build/root").mkdir(parents=True)
     output("dpkg-deb", "--extract", built("deb"), tree)
     (version := tree / HOME / "site-packages/condor_docker_net/__init__.py").write_text(
         version.read_text().replace(__version__, NEXT)
