@@ -91,7 +91,8 @@ def test_containers_end_with_the_job(grid, ending):
 def test_limits_count_containers_that_execd_cannot_see(grid):
     seconds = 30 if grid.is_vm else 3
     burner = grid.qsub(without_group("while :; do :; done"), f"-l h_cpu={seconds}")
-    hog = without_group("dd if=/dev/zero of=/dev/null bs={}M count=1")
+    # h_vmem also limits the address space of Docker's client, which has more threads on a busy machine.
+    hog = "export MALLOC_ARENA_MAX=1\n" + without_group("dd if=/dev/zero of=/dev/null bs={}M count=1")
     over = [grid.qsub(hog.format(1600), "-l h_vmem=1500M"), grid.qsub(hog.format(400), "-l h_rss=200M")]
     within = grid.qsub(hog.format(300), "-l h_rss=200M -pe smp 2")
     plain = grid.qsub(spike(400), "-l h_rss=200M")  # on stock, h_rss does nothing on Linux

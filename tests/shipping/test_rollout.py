@@ -100,12 +100,13 @@ def test_a_trial_counts_the_jobs_that_opt_in_and_leaves_the_others_alone(site):
 def test_in_a_trial_only_jobs_that_opt_in_wait_for_the_daemon(site):
     with site.ep.daemon_down():
         site.ep.wait_problem("does not answer")
-        site.waiting = site.ap.submit(get(MB), my_WantDockerNet="true")
+        waiting = site.ap.submit(get(MB), my_WantDockerNet="true")
         for job in [site.ap.submit(get(MB), universe) for universe in UNIVERSES]:
             assert job.succeeded()["NumShadowStarts"] == 1
-        ad = site.waiting.ad()
+        ad = waiting.ad()
         assert ad["JobStatus"] == IDLE and not ad.get("NumShadowStarts")
     site.ep.sh(f"rm {TRIAL}; condor_reconfig")
+    assert_carried(waiting.succeeded()["NetworkIn"], MB)  # before the next test closes the firewall
 
 
 def test_the_probe_reports_what_works_and_what_does_not(site):
@@ -126,7 +127,6 @@ def test_the_probe_reports_what_works_and_what_does_not(site):
 
 def test_an_upgrade_from_a_git_url_keeps_running_jobs_links_and_totals(site):
     ep, ap = site.ep, site.ap
-    assert_carried(site.waiting.succeeded()["NetworkIn"], MB)
     script = get(5 * MB) + PAUSE + get(5 * MB) + "echo done"
     jobs = [ap.submit(script, universe) for universe in UNIVERSES]
     site.running = [ap.submit(get(MB) + PAUSE + get(MB) + "echo done >result; exit 5", u) for u in UNIVERSES]
