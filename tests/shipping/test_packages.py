@@ -100,10 +100,10 @@ def test_so_is_the_rpm_by_dnf_under_selinux(tmp_path):
     output("rpmbuild", "--quiet", "-bb", f"--define=_topdir {tree.parent}", spec)
     next(tree.parent.glob("RPMS/*/*.rpm")).rename(tmp_path / "system.rpm")
     shutil.rmtree(tree.parent)
-    dnf = "dnf --assumeyes --releasever=9 --disablerepo='*' --setopt=clean_requirements_on_remove=0"
+    dnf = "dnf --assumeyes --nogpgcheck --releasever=9 --disablerepo='*' --setopt=clean_requirements_on_remove=0"
     with stock_pool("--platform", "like-el") as (node, _):
         node.copy(tmp_path, "/srv/packages")
-        node.sh("ln -s python3 /usr/bin/python3.12; rpm -i /srv/packages/system.rpm")
+        node.sh(f"ln -s python3 /usr/bin/python3.12; {dnf} install /srv/packages/system.rpm")
         story(node, f"{dnf} install /srv/packages/{{}}.rpm", f"{dnf} remove condor_docker_net")
         assert "condor_docker_net" not in node.sh("semodule --list")
 
