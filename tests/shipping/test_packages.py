@@ -103,6 +103,8 @@ def test_so_is_the_rpm_by_dnf_under_selinux(tmp_path):
     dnf = "dnf --assumeyes --nogpgcheck --releasever=9 --disablerepo='*' --setopt=clean_requirements_on_remove=0"
     with stock_pool("--platform", "like-el") as (node, _):
         node.copy(tmp_path, "/srv/packages")
+        # Debian's policy has no domain for rpm's scriptlets.
+        node.sh("mkdir -p /etc/rpm; echo '%__transaction_selinux %{nil}' >/etc/rpm/macros.site")
         node.sh(f"ln -s python3 /usr/bin/python3.12; {dnf} install /srv/packages/system.rpm")
         story(node, f"{dnf} install /srv/packages/{{}}.rpm", f"{dnf} remove condor_docker_net")
         assert "condor_docker_net" not in node.sh("semodule --list")
