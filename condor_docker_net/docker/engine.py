@@ -50,9 +50,8 @@ def is_podman(command: str) -> bool:
     """Return whether the site's DOCKER is podman under that name. It has no network drivers, and no dockerd."""
     with contextlib.suppress(Error):
         said = run_program(command.removeprefix("sudo ").strip(), "-v", timeout=20)
-        return bool(
-            re.search("^(podman|docker) version", said, re.M)
-        )  # its name as it was called; Docker has a capital
+        # podman prints the name by which it was called, while Docker prints its own with a capital.
+        return bool(re.search("^(podman|docker) version", said, re.M))
     return False
 
 

@@ -18,7 +18,7 @@ from ..kernel.processes import daemons
 from ..kernel.system import run_program
 from ..schedulers.htcondor import collector, pool_ads
 from ..wire import protocol
-from . import dropins, files, leftovers, neighbours, node_drain
+from . import dropins, files, leftovers, live_daemons, neighbours, node_drain
 from .files import Host
 
 
@@ -95,7 +95,7 @@ def _from_execute_point(this: Host, timeout: float | None) -> Iterator[str]:
     yield from clear_node(this, _node_paths(this))
     if daemons("condor_startd"):  # it is idle, and would go on offering our resources and attributes
         try:
-            run_program("condor_restart", "-peaceful", "-startd")
+            run_program(*live_daemons.RESTART)
             yield "restarted the startd, which takes jobs again"
         except Error as error:
             node_drain.reconfigure()

@@ -241,9 +241,9 @@ def _lenient(strict: Settings) -> Settings:
 
 def fingerprint(settings: Settings) -> dict[str, str]:
     """Return a short hash for each knob of the policy that is not at its default, however the admin has typed it."""
-    strict, values = settings.unenforced or settings, {}
+    strict, defaults, values = settings.unenforced or settings, Settings(), {}
     for key in (key for key in KNOBS if key in _LIMITS or key in _OTHER_POLICY):
-        if getattr(strict, key) != getattr(Settings(), key):
+        if getattr(strict, key) != getattr(defaults, key):
             values[KNOBS[key].name] = getattr(strict, key)
     families = ("class_networks", "class_bandwidths", "class_node_limits", "class_quotas")
     for key, family in zip(("class", *_BY_CLASS), families, strict=True):

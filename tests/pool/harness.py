@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import json
-import math
 import re
 import shlex
 import subprocess
@@ -235,11 +234,11 @@ class Pool:
         """The final DockerNetGaps of a job of which all was measured that this kernel can."""
         return "" if self.has_memory_peak else _WHY_MISSING["memory_peak"]
 
-    def assert_peak(self, ad, low, high=math.inf, name="MemoryPeakBytes"):
+    def assert_peak(self, ad, low, high):
         if self.has_memory_peak:
-            assert low <= ad[name] <= high
+            assert low <= ad["MemoryPeakBytes"] <= high
         else:
-            assert ad.get(name) is None and self.no_gaps in ad["DockerNetGaps"]
+            assert ad.get("MemoryPeakBytes") is None and self.no_gaps in ad["DockerNetGaps"]
 
     def denials(self):
         """Of SELinux and AppArmor, on the platforms that have them."""

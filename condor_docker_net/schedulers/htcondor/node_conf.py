@@ -23,4 +23,4 @@ def digest(config: Config) -> str:
 
 
 def is_stale(config: Config) -> bool:
-    return config.effective.get(MADE_FOR, digest(config)) != digest(config) and not knobs.read(config.site)[1]
+    return config.effective.get(MADE_FOR) not in (None, digest(config)) and not knobs.read(config.site)[1]
