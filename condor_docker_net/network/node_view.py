@@ -8,7 +8,7 @@ of the link. Any other interface that has an address is a macvlan on that, and o
 import errno
 import socket
 import struct
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
 from pathlib import Path
@@ -21,7 +21,7 @@ from .nftables import chain
 
 RTM_GETADDR, RTM_GETROUTE = 22, 26
 RTA_MULTIPATH = 9
-IFA_F_DADFAILED = 0x08
+IFA_F_TEMPORARY, IFA_F_DADFAILED, IFA_F_DEPRECATED = 0x01, 0x08, 0x20
 MAX_ADDRESSES = 32
 _MAX_ROUTES = 256
 _LEAVING_MARK = "0x63646e02"
@@ -36,7 +36,8 @@ class Interface:
     mac: str | None  # None unless it is Ethernet's kind
     mtu: int
     is_up: bool
-    addresses: tuple[Address, ...]
+    addresses: tuple[Address, ...]  # of two that suit a destination equally, the node picks the earlier
+    deprecated: frozenset[Address] = frozenset()
 
     @property
     def routable(self) -> list[Address]:
@@ -73,14 +74,14 @@ class View:
 
 def survey(uplink: str | None, left_out: Container[str]) -> View:
     names = {index: name for index, name in socket.if_nameindex() if not name.startswith(links.OUR_PREFIXES)}
-    addresses: dict[int, list[Address]] = {}
+    addresses: dict[int, dict[Address, int]] = {}  # with their flags
     for _, body in netlink.dump(socket.NETLINK_ROUTE, RTM_GETADDR, bytes(8)):
         _, length, flags, _, index = struct.unpack_from("=4BI", body)
         if index in names and not flags & IFA_F_DADFAILED:
             fields = netlink.attributes(body[8:])
             own = ip_address(fields.get(routing.IFA_LOCAL) or fields[routing.IFA_ADDRESS])
-            addresses.setdefault(index, []).append(ip_interface(f"{own}/{length}"))
-    interfaces = [_describe(name, addresses.get(index, ())) for index, name in names.items() if name not in left_out]
+            addresses.setdefault(index, {})[ip_interface(f"{own}/{length}")] = flags
+    interfaces = [_describe(name, addresses.get(index, {})) for index, name in names.items() if name not in left_out]
     interfaces = [each for each in interfaces if each.routable or not each.name.startswith("veth")]  # containers'
     interfaces.sort(key=lambda each: (each.name == "lo", each.name != uplink, not each.routable))
     if not interfaces[1:]:
@@ -89,12 +90,17 @@ def survey(uplink: str | None, left_out: Container[str]) -> View:
     return View(tuple(interfaces), tuple(routes[:_MAX_ROUTES]))
 
 
-def _describe(name: str, addresses: Sequence[Address]) -> Interface:
+def _describe(name: str, addresses: dict[Address, int]) -> Interface:
     mtu, flags = (int(read_small(f"/sys/class/net/{name}/{file}") or "0", 0) for file in ("mtu", "flags"))
-    return Interface(name, links.mac_of(name), mtu, bool(flags & routing.IFF_UP), tuple(addresses))
+    # A program cannot add a temporary address, so the order has to express whether the node prefers those.
+    prefers_temporary = int(read_small(f"{sysctls.ROOT}/ipv6/conf/{name}/use_tempaddr") or "0") >= 2
+    temporary = {one for one in addresses if one.version == 6 and addresses[one] & IFA_F_TEMPORARY}
+    ranked = sorted(addresses, key=lambda one: (one.version, (one in temporary) != prefers_temporary))
+    deprecated = frozenset(one for one in addresses if addresses[one] & IFA_F_DEPRECATED)
+    return Interface(name, links.mac_of(name), mtu, bool(flags & routing.IFF_UP), tuple(ranked), deprecated)
 
 
-def _routes(names: dict[int, str], addresses: dict[int, list[Address]]) -> Iterator[Route]:
+def _routes(names: dict[int, str], addresses: dict[int, dict[Address, int]]) -> Iterator[Route]:
     """Yield the main table's routes, each with the source address that the node would choose if it names none."""
     for family, anywhere in ((socket.AF_INET, bytes(4)), (socket.AF_INET6, bytes(16))):
         for _, body in netlink.dump(socket.NETLINK_ROUTE, RTM_GETROUTE, struct.pack("B11x", family)):
@@ -143,8 +149,11 @@ def _add_interface(interface: Interface, link: Link, mac: str | None, worn: set[
         for setting, value in (("accept_local", "1"), ("rp_filter", "2")):
             try_write(f"{sysctls.ROOT}/ipv4/conf/{name}/{setting}", value)
     requests = [routing.set_state(name, up=interface.is_up or name == link.job_name)]
-    for one in (one for one in addresses if str(one.ip) in worn or one not in interface.routable):
-        requests.append(routing.add_address(index, str(one.ip), one.network.prefixlen, with_route=False))
+    # The kernel puts a new IPv4 address last in its list, and a new IPv6 address first.
+    for one in [one for one in addresses if one.version == 4] + [one for one in addresses[::-1] if one.version == 6]:
+        if str(one.ip) in worn or one not in interface.routable:
+            request = routing.add_address(index, str(one.ip), one.network.prefixlen, with_route=False)
+            requests.append(routing.deprecated(request) if one in interface.deprecated else request)
     for gateway in (links.GATEWAY, links.GATEWAY6)[: 1 + has_ipv6] if mac and name != "lo" else ():
         requests.append(routing.add_neighbour(index, gateway, links.HOST_MAC))
         requests += [routing.add_host_route(index, gateway)] * (name == link.job_name)

@@ -11,7 +11,7 @@ NLM_F_EXCL, NLM_F_CREATE, NLM_F_APPEND = 0x200, 0x400, 0x800
 IFLA_ADDRESS, IFLA_IFNAME, IFLA_MTU, IFLA_TXQLEN, IFLA_LINKINFO, IFLA_IFALIAS = 1, 3, 4, 13, 18, 20
 IFLA_GROUP, IFLA_NET_NS_FD, IFLA_NUM_TX_QUEUES, IFLA_NUM_RX_QUEUES = 27, 28, 31, 32
 IFLA_INFO_KIND, IFLA_INFO_DATA, VETH_INFO_PEER = 1, 2, 1
-IFA_ADDRESS, IFA_LOCAL, IFA_FLAGS, IFA_F_NODAD, IFA_F_NOPREFIXROUTE = 1, 2, 8, 0x02, 0x200
+IFA_ADDRESS, IFA_LOCAL, IFA_CACHEINFO, IFA_FLAGS, IFA_F_NODAD, IFA_F_NOPREFIXROUTE = 1, 2, 6, 8, 0x02, 0x200
 RTA_DST, RTA_OIF, RTA_GATEWAY, RTA_PRIORITY, RTA_PREFSRC = 1, 4, 5, 6, 7
 IFLA_LINK, IFLA_MASTER, RTNH_F_ONLINK = 5, 10, 4
 NDA_DST, NDA_LLADDR, NUD_PERMANENT = 1, 2, 0x80
@@ -80,6 +80,12 @@ def add_address(index: int, address: str, prefix: int, peer: str | None = None, 
     header = struct.pack("=BBxBI", _family(address), prefix, scope, index) + attribute(IFA_FLAGS, flags)
     local, remote = ip_address(address).packed, ip_address(peer or address).packed
     return RTM_NEWADDR, _NEW, header + attribute(IFA_LOCAL, local) + attribute(IFA_ADDRESS, remote)
+
+
+def deprecated(address: Request) -> Request:
+    """ip address add ... valid_lft forever preferred_lft 0"""
+    kind, flags, body = address
+    return kind, flags, body + attribute(IFA_CACHEINFO, struct.pack("=Ii8x", 0, -1))
 
 
 def add_host_route(index: int, host: str) -> Request:

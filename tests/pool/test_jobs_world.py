@@ -225,7 +225,8 @@ def test_ipv6_connects_at_once_and_the_node_keeps_its_advertised_route(pool):
     as_booted = "sysctl net.ipv6.conf.all.forwarding=0 net.ipv6.conf.bond1.accept_ra=1"
     # The node drops the route as soon as its router answers a neighbour solicitation as a mere host.
     routing = pool.changed(*(f"sysctl net.ipv6.conf.eth0.forwarding={value}" for value in (1, 0)), far=True)
-    with routing, pool.changed(as_booted, "ip -6 route flush default"), pool.background(router, far=True):
+    forget = "ip -6 route flush default; ip -6 address flush dev bond1 dynamic"
+    with routing, pool.changed(as_booted, forget), pool.background(router, far=True):
         pool.wait("the advertisement", lambda: pool.sh(advertised))
         pool.wait("IPv6 forwarding", lambda: pool.sh("sysctl -n net.ipv6.conf.all.forwarding") == "1\n")
         with pool.changed("ip route del default", "ip route add default via 192.0.2.2"):  # an IPv6-only site

@@ -73,6 +73,22 @@ def test_a_job_sees_the_nodes_cards_that_have_no_address(pool):
         assert (job.succeeded()["NetworkMode"], job.output()) == ("node", pool.sh(look))
 
 
+@pytest.mark.parametrize(
+    ("use_tempaddr", "last"), [(0, ""), (0, "preferred_lft 0"), (1, "mngtmpaddr"), (2, "mngtmpaddr")]
+)
+def test_of_several_addresses_in_one_network_a_job_picks_the_nodes_choice(pool, use_tempaddr, last):
+    """The node prefers its newest address, but not a deprecated one, and temporary ones only if it is told to."""
+    more = f"sysctl net.ipv6.conf.bond1.use_tempaddr={use_tempaddr}; ip address add 192.0.2.77/24 dev bond1\n"
+    more += f"ip address add 2001:db8:1::77/64 dev bond1 nodad; ip address add 2001:db8:1::78/64 dev bond1 nodad {last}"
+    undo = "for one in 192.0.2.77/24 2001:db8:1::77/64 2001:db8:1::78/64; do ip address delete $one dev bond1; done\n"
+    sources = "for to in 192.0.2.2 2001:db8:1::2; do busybox ip route get $to | grep -o 'src [^ ]*'; done"
+    with pool.changed(more, undo + "sysctl net.ipv6.conf.bond1.use_tempaddr=0"):
+        pool.wait("the addresses", lambda: not pool.sh("ip -6 address show dev bond1 tentative"))
+        job = pool.submit(sources)
+        assert job.succeeded()["NetworkMode"] == "node"
+        assert job.output() == pool.sh(sources) and "2001:db8:1::1\n" not in job.output()
+
+
 def test_a_job_uses_the_nodes_interfaces_by_name(pool):
     devices = {"bond1": NODE, "ib0": SECOND}
     with host_serving(pool, "[listen(kind, 5051) for kind in KINDS]", far=True):
