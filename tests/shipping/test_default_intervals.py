@@ -119,7 +119,7 @@ def test_condor_q_top_and_whois_follow_running_jobs(hosts, losses):
     assert summary("far:9") == summary("outside") == summary("10.0.0.0/8") == {}
 
     def named_between(first, last):
-        clock = (ap.sh(f"date -d '{hours} hours ago' +%H:%M").strip() for hours in (first, last))
+        clock = (ap.sh(f"date -d '{hours} hours ago' +%T").strip() for hours in (first, last))
         done = ap.attempt(f"condor_docker_net whois --pool --at {'-'.join(clock)} --to far --summary --json")
         return {row["ClusterId"] for row in json.loads(done.stdout)}
 
