@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from ..errors import Error, explained
 
@@ -99,7 +100,8 @@ class Format:
 
 
 def _connect_read_only(path: Path, options: str = "") -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro{options}", uri=True, isolation_level=None)
+    uri = f"file://{quote(bytes(path.absolute()))}?mode=ro{options}"  # `as_uri` would import a whole HTTP client
+    return sqlite3.connect(uri, uri=True, isolation_level=None)
 
 
 def _close_leaving_log(database: sqlite3.Connection, path: Path) -> None:

@@ -13,7 +13,8 @@ _SYS = Path("/sys")
 
 def disks() -> dict[str, str]:
     """Map each whole disk's MAJ:MIN to its diskseq, which changes when another disk takes over the number."""
-    numbered = ((read_small(disk / "dev"), read_small(disk / "diskseq")) for disk in (_SYS / "block").iterdir())
+    folders = (f"{_SYS}/block/{name}" for name in os.listdir(f"{_SYS}/block"))
+    numbered = ((read_small(f"{disk}/dev"), read_small(f"{disk}/diskseq")) for disk in folders)
     return {number.strip(): sequence or "" for number, sequence in numbered if number}
 
 

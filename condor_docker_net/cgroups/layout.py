@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import Error
+from ..kernel.system import read_raw
 
 UNIFIED = ""  # the key of the v2 hierarchy, as in /proc/PID/cgroup
 LEAF = "job{}"  # a run's parent, with the starter's pid; the drop-in's BASE_CGROUP gives the starter the same name
@@ -47,9 +48,10 @@ def detect() -> Layout:
 
 
 def cgroups_of(pid: int) -> dict[str, PurePosixPath]:
-    lines = Path(f"/proc/{pid}/cgroup").read_text(errors="replace").split("\n")
-    entries = (line.split(":", 2) for line in lines if line)
-    return {key: PurePosixPath(path) for _, keys, path in entries for key in keys.split(",")}
+    lines = read_raw(f"/proc/{pid}/cgroup").decode(errors="replace").split("\n")
+    entries = [line.split(":", 2) for line in lines if line]
+    paths = {path: PurePosixPath(path) for path in {path for _, _, path in entries}}
+    return {key: paths[path] for _, keys, path in entries for key in keys.split(",")}
 
 
 def base_of(layout: Layout, site_base: str, starter: int) -> PurePosixPath:

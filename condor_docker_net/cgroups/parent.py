@@ -23,15 +23,15 @@ class Parent:
     path: PurePosixPath  # the same in every hierarchy
 
     def directory(self, key: str) -> Path:
-        return self.layout.mounts[key] / self.path.relative_to("/")
+        return Path(f"{self.layout.mounts[key]}{self.path}")
 
     def file(self, controller: str, name: str) -> str:
         """Return the path of a control file, as a string because making a Path takes longer than reading the file."""
         mount = self.layout.mounts.get(self.layout.key(controller), "/nonexistent")
         return f"{mount}{self.path}/{name}"
 
-    def _directories(self) -> set[Path]:
-        return {self.directory(key) for key in self.layout.mounts}
+    def _directories(self) -> set[str]:
+        return {f"{mount}{self.path}" for mount in self.layout.mounts.values()}
 
     def make(self, *controllers: str) -> None:
         """Create the cgroup if it is missing. On v1, do so in memory, blkio and the hierarchies of `controllers`."""
@@ -121,10 +121,10 @@ class Parent:
 
     def memory(self) -> tuple[int, int] | None:
         """Return anonymous plus shared memory, and page cache. A young parent can show 0; a child then stands in."""
-        memory = self._memory_stat("")
+        memory, top = self._memory_stat(""), self.file("memory", "")
         if memory and not memory[0]:
-            below = (os.path.relpath(cgroup, self.file("memory", "")) for cgroup in _tree(self.file("memory", "")))
-            return max(filter(None, map(self._memory_stat, below)), default=memory)
+            below = (cgroup.removeprefix(top) for cgroup in _tree(top) if cgroup != top)
+            return max([memory, *filter(None, map(self._memory_stat, below))])
         return memory
 
     def has_children(self, controller: str) -> bool:

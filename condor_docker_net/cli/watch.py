@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..attributes import STAGED, rate_name
-from ..schedulers.htcondor import pool_view
 from ..values import OUTSIDE
 from ..wire import client
 
@@ -87,6 +86,8 @@ class Watcher:
             report = json.loads(client.command("status", remedy="run condor_docker_net doctor, or try --pool").text)
             self.take(list(map(_of_status, report["jobs"])), [*report["problems"], *report["warnings"]])
         else:
+            from ..schedulers.htcondor import pool_view
+
             view = pool_view.look(self.pool)
             self.take(view.jobs, view.notes, view.nodes)
 

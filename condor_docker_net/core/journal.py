@@ -18,8 +18,12 @@ from .spec import Phase
 
 VERSION = 2
 CONVERTER = make_converter()
-CONVERTER.register_unstructure_hook(Phase, lambda phase: phase.name)
 CONVERTER.register_structure_hook(Phase, lambda name, _: Phase[name])
+# Writing is frequent, and JSON's own encoder walks through dataclasses several times as fast as the converter does.
+_ENCODER = json.JSONEncoder(
+    check_circular=False,
+    default=lambda value: vars(value) if hasattr(value, "__dataclass_fields__") else CONVERTER.unstructure(value),
+)
 
 Entry = dict[str, Any]
 T = TypeVar("T")
@@ -44,9 +48,9 @@ class Journal:
     def path(self, run_id: str) -> Path:
         return self.folder / f"{run_id}.json"
 
-    def write(self, run_id: str, state: object, records: dict[str, object]) -> None:
-        entry = CONVERTER.unstructure({"version": VERSION, "run": state, "parts": records})
-        replace_file(self.path(run_id), json.dumps(entry).encode(), 0o600)
+    def write(self, run_id: str, state: Any, records: dict[str, object]) -> None:
+        entry = {"version": VERSION, "run": vars(state) | {"phase": state.phase.name}, "parts": records}
+        replace_file(self.path(run_id), _ENCODER.encode(entry).encode(), 0o600)
 
     def read(self, upgrade: Callable[[Entry], Entry], build: Callable[[Entry], T]) -> list[T]:
         """Decode all entries, and note those that cannot be read in `unreadable`."""

@@ -1,6 +1,7 @@
 """A run, the parts that it is made of, and the set of all runs. lifecycle.py walks a run through its phases."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,12 @@ class Part:
 
     def __init__(self, run: "Run", record: Any) -> None:
         self.run, self.node, self.record = run, run.node, record
+
+    @classmethod
+    @functools.cache
+    def does(cls, method: str) -> bool:
+        """Return whether the part overrides a method. Most calls would do nothing, and are saved."""
+        return getattr(cls, method) is not getattr(Part, method)
 
     async def admit(self, description: str) -> None:
         """Reserve what the run will need, or raise to refuse it. `description` is the job's ad, as plain text."""
@@ -288,6 +295,8 @@ class Run:
 
 async def in_time(part: Part, method: str, *arguments: object) -> None:
     """Call a method of a part, and raise an Error if it outlasts the part's deadline."""
+    if not part.does(method):
+        return
     try:
         async with asyncio.timeout(part.seconds) as deadline:
             await getattr(part, method)(*arguments)

@@ -34,7 +34,7 @@ def read(run: Run) -> None:
     if run.state.ended is None:
         _each_part(run, "read")
         if run.state.was_let_in:
-            run.state.usage |= sum((part.usage() for part in run.parts), Usage())
+            run.state.usage |= sum((part.usage() for part in run.parts if part.does("usage")), Usage())
 
 
 def _sample(run: Run, *, is_last: bool = False) -> None:

@@ -16,7 +16,7 @@ import psutil
 
 from ..errors import Error
 from .syscalls import libc
-from .system import closing
+from .system import closing, read_raw
 
 SO_PEERGROUPS, SO_PEERPIDFD = 59, 77  # the latter since Linux 6.5
 PF_KTHREAD = 0x200000
@@ -47,7 +47,7 @@ class Process(NamedTuple):
 
 def _stat(pid: int) -> list[bytes]:
     """The fields of /proc/PID/stat from the third on; the second is a name that its owner chooses."""
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return read_raw(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def parent_of(pid: int) -> int:
@@ -56,7 +56,7 @@ def parent_of(pid: int) -> int:
 
 def uids_of(pid: int) -> set[int]:
     """Return a process's real, effective and saved uid. Raises OSError if it has gone."""
-    return set(map(int, Path(f"/proc/{pid}/status").read_bytes().partition(b"\nUid:")[2].split()[:3]))
+    return set(map(int, read_raw(f"/proc/{pid}/status").partition(b"\nUid:")[2].split()[:3]))
 
 
 def birth(pid: int) -> int | None:

@@ -1,7 +1,6 @@
 """Helpers for running a program, reading and writing the kernel's small files, and replacing a file atomically."""
 
 import contextlib
-import io
 import os
 import subprocess
 from collections.abc import Iterator
@@ -47,16 +46,24 @@ def opened(path: str | Path, flags: int = os.O_RDONLY) -> contextlib.AbstractCon
     return closing(os.open(path, flags))
 
 
-def read_small(path: str | Path) -> str | None:
-    """Return a /proc or /sys file's text, or None if it cannot be read. Sampling needs this faster than `open`."""
+def read_raw(path: str | Path) -> bytes:
+    """Return the content of a file in /proc or /sys. Sampling needs this faster than `open`."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        with io.FileIO(path) as file:
-            data = chunk = file.read(8192)
-            while len(chunk) >= 1024:  # the kernel stops short of a page only at the end, or before a huge line
-                data += (chunk := file.read(8192))
+        data = chunk = os.read(descriptor, 8192)
+        while len(chunk) >= 1024:  # the kernel stops short of a page only at the end, or before a huge line
+            data += (chunk := os.read(descriptor, 8192))
+        return data
+    finally:
+        os.close(descriptor)
+
+
+def read_small(path: str | Path) -> str | None:
+    """Return such a file's text, or None if it cannot be read."""
+    try:
+        return read_raw(path).decode(errors="replace")
     except OSError:
         return None
-    return data.decode(errors="replace")
 
 
 def read_or_empty(path: str) -> bytes:

@@ -3,6 +3,7 @@
 These rules have a table of their own, since replacing a table takes its timeouts and counts from open connections.
 """
 
+import functools
 import socket
 from collections.abc import Callable, Collection
 from ipaddress import IPv4Network, IPv6Network, ip_address
@@ -60,10 +61,13 @@ def refused(link: str) -> int:
 
 def forget_orphans(subnets: Collection[IPv4Network | IPv6Network], taken: Callable[[], set[str]]) -> None:
     """Take the connections of addresses that no run has out of the kernel's table, where our timeouts keep them."""
-    flows = [flow for flow in conntrack.current() if flow.protocol in (socket.IPPROTO_TCP, socket.IPPROTO_UDP)]
-    held = taken()  # afterwards, so that it has every run that those flows can belong to
-    ends = map(ip_address, {end.address for flow in flows for end in (flow.caller, flow.callee)})
-    stale = {one.packed for one in ends if any(one in subnet for subnet in subnets) and str(one) not in held}
-    for flow in flows:
-        if not stale.isdisjoint((flow.caller.address, flow.callee.address)):
+
+    @functools.cache
+    def is_jobs(address: bytes) -> bool:
+        return any(ip_address(address) in subnet for subnet in subnets)
+
+    flows = list(conntrack.current(lambda caller, callee, _: is_jobs(caller) or is_jobs(callee)))
+    held = {ip_address(one).packed for one in taken() if one}  # afterwards, so that it has the runs of all those flows
+    for flow in (flow for flow in flows if flow.protocol in (socket.IPPROTO_TCP, socket.IPPROTO_UDP)):
+        if any(is_jobs(end.address) and end.address not in held for end in (flow.caller, flow.callee)):
             conntrack.forget(flow.protocol, flow.caller, flow.called_as)

@@ -2,7 +2,7 @@
 
 import errno
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..kernel.system import read_small, try_write
@@ -20,6 +20,9 @@ CTA_PROTO_NUM, CTA_PROTO_SRC_PORT, CTA_PROTO_DST_PORT = 1, 2, 3
 
 _ACCOUNTING = "/proc/sys/net/netfilter/nf_conntrack_acct"
 _NFGENMSG_BYTES = 4
+_SOURCE_OFFSET = 8  # the kernel begins a tuple with CTA_TUPLE_IP, and that with the source address
+
+Filter = Callable[[bytes, bytes, bytes], object]  # takes a flow's caller's address, its callee's, and its mark
 
 
 class End(NamedTuple):
@@ -62,9 +65,9 @@ def notices() -> socket.socket:
     return listener
 
 
-def current() -> Iterator[Flow]:
+def current(matters: Filter) -> Iterator[Flow]:
     """List the tracked connections, as `conntrack -L` does."""
-    return flows(netlink.dump(NETLINK_NETFILTER, CT_GET, bytes(_NFGENMSG_BYTES)))
+    return flows(netlink.dump(NETLINK_NETFILTER, CT_GET, bytes(_NFGENMSG_BYTES)), matters)
 
 
 def forget(protocol: int, caller: End, called: End) -> None:
@@ -78,14 +81,21 @@ def forget(protocol: int, caller: End, called: End) -> None:
     netlink.change(NETLINK_NETFILTER, [(CT_DELETE, 0, body)], tolerated=errno.ENOENT)
 
 
-def flows(messages: Iterator[tuple[int, bytes]]) -> Iterator[Flow]:
+def flows(messages: Iterator[tuple[int, bytes]], matters: Filter) -> Iterator[Flow]:
+    """Parse the flows that matter. Most are the scheduler's own, and parsing takes far longer than asking."""
     for kind, body in messages:
         if kind in (CT_NEW, CT_DELETE):
             parts = attributes(body[_NFGENMSG_BYTES:])
-            forth, back = _tuple(parts.get(CTA_TUPLE_ORIG, b"")), _tuple(parts.get(CTA_TUPLE_REPLY, b""))
-            if forth and back:
+            there, back, mark = (
+                parts.get(CTA_TUPLE_ORIG, b""),
+                parts.get(CTA_TUPLE_REPLY, b""),
+                parts.get(CTA_MARK, b""),
+            )
+            end = _SOURCE_OFFSET + (4 if body[0] == socket.AF_INET else 16)
+            is_wanted = matters(there[_SOURCE_OFFSET:end], back[_SOURCE_OFFSET:end], mark)
+            if is_wanted and (call := _tuple(there)) and (answer := _tuple(back)):
                 sent = _bytes(parts.get(CTA_COUNTERS_ORIG)), _bytes(parts.get(CTA_COUNTERS_REPLY))
-                yield Flow(kind == CT_DELETE, *forth, *back[1:], sent, parts.get(CTA_MARK, b""))
+                yield Flow(kind == CT_DELETE, *call, *answer[1:], sent, mark)
 
 
 def _bytes(counters: bytes | None) -> int | None:

@@ -7,7 +7,6 @@ import socket
 import struct
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Any
@@ -20,30 +19,13 @@ from pyroute2.ext import bpf
 
 from ..errors import Error
 from . import namespaces
+from .leases import Lease, Refused
 
 ETH_P_IP = 0x0800
 SO_ATTACH_FILTER = 26
 _CLIENT_PORT = 68
 _WANTED = (Option.SUBNET_MASK, Option.ROUTER, Option.LEASE_TIME, Option.RENEWAL_TIME, Option.REBINDING_TIME)
 _WAITS = (1, 2, 4, 4)  # seconds for each try; two exchanges fit into the 30 s that Docker gives its drivers
-
-
-class Refused(Error):
-    """The server says that the address is not ours."""
-
-
-@dataclass(frozen=True)
-class Lease:
-    """A DHCP lease. pyroute2 reads `ip`, `server_id` and `server_mac` by name. Times are seconds since 1970."""
-
-    ip: str
-    prefix: int
-    gateway: str | None
-    server_id: str
-    server_mac: str
-    renew_at: float
-    rebind_at: float
-    expires: float
 
 
 @contextlib.contextmanager

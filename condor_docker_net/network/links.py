@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pyroute2 import IPRoute, NetlinkError
-
 from ..errors import Error, explained
 from ..kernel.system import read_small, try_write
 from ..values import Usage
@@ -107,6 +105,8 @@ def mac_of(name: str) -> str | None:
 @contextlib.contextmanager
 def netlink_to(operation: str) -> Iterator[Any]:
     """Yield a pyroute2 connection, for the rarer operations. It cannot be used in a running event loop's thread."""
+    from pyroute2 import IPRoute, NetlinkError  # which most nodes never need, and is large
+
     with explained(f"cannot {operation}", also=NetlinkError), IPRoute(groups=0) as connection:
         yield connection
 

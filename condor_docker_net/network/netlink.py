@@ -32,7 +32,13 @@ def messages(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def attributes(data: bytes) -> dict[int, bytes]:
-    return dict(_records(data, _ATTRIBUTE))
+    """Return the attributes by their types. This runs for each tracked connection, so it does without `_records`."""
+    found, offset, last, unpack = {}, 0, len(data) - 4, _ATTRIBUTE.unpack_from
+    while offset <= last:
+        length, kind = unpack(data, offset)
+        found[kind & _NLA_TYPE_MASK] = data[offset + 4 : offset + length]
+        offset += length + 3 & ~3 or 4
+    return found
 
 
 def items(data: bytes) -> Iterator[bytes]:

@@ -7,27 +7,23 @@ of the link. Any other interface that has an address is a macvlan on that, and o
 
 import errno
 import socket
-import struct
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
-from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
+from ipaddress import ip_address
 from pathlib import Path
 
 from ..errors import explained
 from ..kernel.system import read_small, try_write
-from . import links, namespaces, netlink, nftables, own_name, routing, sysctls
+from . import links, listings, namespaces, nftables, own_name, routing, sysctls
 from .links import Link
+from .listings import Address
 from .nftables import chain
 
-RTM_GETADDR, RTM_GETROUTE = 22, 26
-RTA_MULTIPATH = 9
 IFA_F_TEMPORARY, IFA_F_DADFAILED, IFA_F_DEPRECATED = 0x01, 0x08, 0x20
 MAX_ADDRESSES = 32
 _MAX_ROUTES = 256
 _LEAVING_MARK = "0x63646e02"
 _TRANSPORT = "meta l4proto { tcp, udp }"
-
-Address = IPv4Interface | IPv6Interface
 
 
 @dataclass(frozen=True)
@@ -75,12 +71,9 @@ class View:
 def survey(uplink: str | None, left_out: Container[str]) -> View:
     names = {index: name for index, name in socket.if_nameindex() if not name.startswith(links.OUR_PREFIXES)}
     addresses: dict[int, dict[Address, int]] = {}  # with their flags
-    for _, body in netlink.dump(socket.NETLINK_ROUTE, RTM_GETADDR, bytes(8)):
-        _, length, flags, _, index = struct.unpack_from("=4BI", body)
-        if index in names and not flags & IFA_F_DADFAILED:
-            fields = netlink.attributes(body[8:])
-            own = ip_address(fields.get(routing.IFA_LOCAL) or fields[routing.IFA_ADDRESS])
-            addresses.setdefault(index, {})[ip_interface(f"{own}/{length}")] = flags
+    for index, address, flags, _ in listings.addresses(names):
+        if not flags & IFA_F_DADFAILED:
+            addresses.setdefault(index, {})[address] = flags
     interfaces = [_describe(name, addresses.get(index, {})) for index, name in names.items() if name not in left_out]
     interfaces = [each for each in interfaces if each.routable or not each.name.startswith("veth")]  # containers'
     interfaces.sort(key=lambda each: (each.name == "lo", each.name != uplink, not each.routable))
@@ -102,21 +95,12 @@ def _describe(name: str, addresses: dict[Address, int]) -> Interface:
 
 def _routes(names: dict[int, str], addresses: dict[int, dict[Address, int]]) -> Iterator[Route]:
     """Yield the main table's routes, each with the source address that the node would choose if it names none."""
-    for family, anywhere in ((socket.AF_INET, bytes(4)), (socket.AF_INET6, bytes(16))):
-        for _, body in netlink.dump(socket.NETLINK_ROUTE, RTM_GETROUTE, struct.pack("B11x", family)):
-            if (body[0], body[4], body[7]) != (family, routing.RT_TABLE_MAIN, routing.RTN_UNICAST):
-                continue
-            fields = netlink.attributes(body[12:])
-            (index,) = struct.unpack("=i", fields.get(routing.RTA_OIF) or fields.get(RTA_MULTIPATH, bytes(8))[4:8])
-            if index not in names:
-                continue
-            destination = ip_interface(f"{ip_address(fields.get(routing.RTA_DST, anywhere))}/{body[1]}")
-            sources = [ip_address(fields[routing.RTA_PREFSRC])] if routing.RTA_PREFSRC in fields else []
-            if family == socket.AF_INET and (gateway := fields.get(routing.RTA_GATEWAY)):
-                sources += [one.ip for one in addresses.get(index, ()) if ip_address(gateway) in one.network]
-            if family == socket.AF_INET or not destination.is_link_local:
-                (metric,) = struct.unpack("=I", fields.get(routing.RTA_PRIORITY, bytes(4)))
-                yield Route(destination, names[index], str(sources[0]) if sources else None, metric)
+    for route in listings.routes(names):
+        sources = [route.source] if route.source else []
+        if route.gateway and route.gateway.version == 4:
+            sources += [one.ip for one in addresses.get(route.interface, ()) if route.gateway in one.network]
+        if route.is_main and (route.destination.version == 4 or not route.destination.is_link_local):
+            yield Route(route.destination, names[route.interface], str(sources[0]) if sources else None, route.metric)
 
 
 def furnish(namespace: Path, link: Link, view: View) -> None:

@@ -3,13 +3,12 @@
 import socket
 import sys
 from dataclasses import dataclass
-from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_network
-
-from pyroute2 import IPRoute
+from ipaddress import IPv4Network, IPv6Network
 
 from ..kernel.system import read_small
-from .links import OUR_PREFIXES, PREFIX, mac_of
-from .routing import RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTM_DELLINK, RTM_NEWLINK, RTN_UNICAST
+from . import listings
+from .links import OUR_PREFIXES, mac_of
+from .routing import RT_SCOPE_UNIVERSE, RT_TABLE_MAIN, RTM_DELLINK, RTM_NEWLINK
 
 NOTICES = socket.NETLINK_ROUTE, 0x1 | 0x40 | 0x400  # RTMGRP_LINK, RTMGRP_IPV4_ROUTE and RTMGRP_IPV6_ROUTE
 ASSUMED_MEGABITS = 1000
@@ -51,36 +50,27 @@ class Uplink:
 
 
 def survey() -> Uplink:
-    names = dict(socket.if_nameindex())
-    routes = []
-    defaults = []
-    with IPRoute(groups=0) as netlink:
-        for family in (socket.AF_INET, socket.AF_INET6):
-            for route in netlink.route("dump", family=family):
-                index = route.get("oif") or next((hop["oif"] for hop in route.get("multipath") or ()), None)
-                name = names.get(index or 0, "")
-                if route["type"] != RTN_UNICAST or not name or name.startswith(PREFIX):
-                    continue
-                if route["dst_len"] > 1:  # VPNs override the default route with two /1
-                    routes.append((ip_network((route.get("dst"), route["dst_len"]), strict=False), name))
-                elif route.get("table") == RT_TABLE_MAIN:
-                    metrics = route.get("metrics")
-                    limit = metrics.get("RTAX_MTU") if metrics else None
-                    defaults.append((family, route.get("priority") or 0, index, limit or 0))
-        own6 = (IPv6Address(entry.get("address")) for entry in netlink.addr("dump", family=socket.AF_INET6))
-        has_global = any(address in _GLOBAL6 for address in own6)
-        mac = next(filter(None, (mac_of(name) for name in names.values() if not name.startswith(OUR_PREFIXES))), None)
-        if not defaults:
-            return Uplink(routes=tuple(routes), mac=mac, has_global_ipv6=has_global)
-        family, _, index, limit = min(defaults)
-        (link,) = netlink.link("get", index=index)
-        addresses = netlink.addr("dump", index=index, family=family)
-        usable = [entry.get("address") for entry in addresses if entry["scope"] == RT_SCOPE_UNIVERSE]
-    has_ipv6 = any(entry[0] == socket.AF_INET6 for entry in defaults)
-    name, mtu = names[index or 0], limit or link.get("mtu")
+    names = {index: name for index, name in socket.if_nameindex() if not name.startswith(OUR_PREFIXES)}
+    addresses, found = list(listings.addresses(names)), list(listings.routes(names))
+    # VPNs override the default route with two /1.
+    routes = tuple((one.destination.network, names[one.interface]) for one in found if _length(one) > 1)
+    defaults = [one for one in found if _length(one) <= 1 and one.is_main]
+    has_global = any(one.address in _GLOBAL6 for one in addresses)
+    mac = next(filter(None, map(mac_of, names.values())), None)
+    if not defaults:
+        return Uplink(routes=routes, mac=mac, has_global_ipv6=has_global)
+    best = min(defaults, key=lambda one: (one.destination.version, one.metric, one.interface, one.mtu))
+    name, wanted = names[best.interface], (best.interface, best.destination.version, RT_SCOPE_UNIVERSE)
+    usable = (str(one.address.ip) for one in addresses if (one.interface, one.address.version, one.scope) == wanted)
+    has_ipv6 = any(one.destination.version == 6 for one in defaults)
+    mtu = best.mtu or int(read_small(f"/sys/class/net/{name}/mtu") or Uplink.mtu)
     speed = int(read_small(f"/sys/class/net/{name}/speed") or 0)  # virtual cards say -1
     own = name, mac_of(name) or mac, has_global
-    return Uplink(mtu, next(iter(usable), None), has_ipv6, tuple(routes), max(speed, 0) or None, *own)
+    return Uplink(mtu, next(usable, None), has_ipv6, routes, max(speed, 0) or None, *own)
+
+
+def _length(route: listings.Route) -> int:
+    return route.destination.network.prefixlen
 
 
 def traffic(uplink: Uplink) -> list[int] | None:

@@ -33,7 +33,7 @@ def parse(text: bytes) -> Any:
 
 def _parse(text: str) -> Any:
     try:
-        return classad2.parseOne(text, classad2.ParserType.Old)
+        return classad2.parseNext(text, classad2.ParserType.Old)  # `parseOne` would copy each attribute in Python
     except (classad2.ClassAdException, ValueError, StopIteration):
         return None
 

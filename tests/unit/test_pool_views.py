@@ -14,7 +14,7 @@ from condor_docker_net.accounting import connections, log_copy, whois
 from condor_docker_net.accounting.connections import Count, Log, Question
 from condor_docker_net.accounting.ledger import Ledger
 from condor_docker_net.accounting.targets import Place
-from condor_docker_net.cli import options, top, watch
+from condor_docker_net.cli import options, top_cells, watch
 from condor_docker_net.schedulers.htcondor import pool_ads, pool_view
 from condor_docker_net.values import Job, Record
 
@@ -49,7 +49,7 @@ def test_top_has_ages_limits_the_nodes_own_traffic_and_silent_nodes():
         (None, "n2", None, 300, True),
         (None, "n3", None, 300, True),
     ]
-    lines = [" ".join(line.split()) for line in top.listing(watching(), "rate").splitlines()]
+    lines = [" ".join(line.split()) for line in top_cells.listing(watching(), "rate").splitlines()]
     assert "4 jobs in 30 B/s" in lines[0] and lines[1].startswith("n2 and 1 more nodes are silent")
     assert lines[4].endswith("2.5 Mb/s 7 s") and lines[5].startswith("(no job) - n1 7 B")
     assert lines[-1] == "(silent) - n3 silent silent - - - - 5 min"
@@ -58,7 +58,7 @@ def test_top_has_ages_limits_the_nodes_own_traffic_and_silent_nodes():
 @pytest.mark.parametrize(("notes", "is_idle"), [([], True), (["only slot ads tell of n1"], False)])
 def test_top_calls_a_pool_idle_only_if_it_knows_all_of_it(notes, is_idle):
     (watcher := watch.Watcher("")).take([], notes)
-    assert ("no jobs are running" in top.listing(watcher, "rate")) == is_idle
+    assert ("no jobs are running" in top_cells.listing(watcher, "rate")) == is_idle
 
 
 def test_top_sums_and_narrows():
@@ -68,7 +68,7 @@ def test_top_sums_and_narrows():
     ]
     assert figures(watching(only="site"), "DockerNetJob", "NetworkIn", "NetworkInRate")[0] == ("1.0", 30, 3)
     assert figures(watching(["Machine"], "outside"), "Machine", "NetworkIn", "NetworkInRate")[0] == ("n1", 270, 27)
-    assert "no running job has the traffic class wan" in top.listing(watching(["Owner"], "wan"), "rate")
+    assert "no running job has the traffic class wan" in top_cells.listing(watching(["Owner"], "wan"), "rate")
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from condor_docker_net.accounting import gridengine, reports, whois
 from condor_docker_net.accounting.accounts import Accounts
 from condor_docker_net.accounting.connections import Connection, Log, Question
 from condor_docker_net.accounting.ledger import Ledger
-from condor_docker_net.cli import dates, qacct, runs, top, watch
+from condor_docker_net.cli import dates, qacct, runs, top_screen, watch
 from condor_docker_net.network import conntrack, netlink
 from condor_docker_net.settings import parsers as amounts
 from condor_docker_net.values import Job, Record
@@ -248,7 +248,7 @@ def test_top_fits_the_screen_with_the_busiest_job_first(width):
         quiet = [{"DockerNetJob": f"{n}.0", "Slot": f"slot{n}@n1", "Owner": "[bold]\x1b"} for n in range(30)]
         watcher.take([*quiet, {"DockerNetJob": "99.0", "Slot": "slot1@n2", "NetworkInRate": rate} | figures], [])
     console = Console(width=width, file=io.StringIO())
-    console.print(top.screen(watcher, "rate", width, 12))
+    console.print(top_screen.screen(watcher, "rate", width, 12))
     lines = console.file.getvalue().splitlines()
     assert len(lines) == 12 and "…" not in "".join(lines) and "22 more rows" in lines[-1]
     assert lines[2].startswith("99.0") and "1.0 GB" in lines[2] and "▁▅█" in lines[2] and "[bold]?" in lines[3]
@@ -257,7 +257,10 @@ def test_top_fits_the_screen_with_the_busiest_job_first(width):
 
 def test_conntrack_events_as_the_kernel_sent_them():
     lines = Path(__file__).with_name("formats").joinpath("conntrack.hex").read_text().split()
-    flows = [flow for line in lines for flow in conntrack.flows(netlink.messages(bytes.fromhex(line)))]
+    messages, asked = [one for line in lines for one in netlink.messages(bytes.fromhex(line))], []
+    flows = list(conntrack.flows(iter(messages), lambda *facts: True))
+    assert list(conntrack.flows(iter(messages), lambda *facts: asked.append(facts))) == []
+    assert asked == [(flow.caller.address, flow.callee.address, flow.mark) for flow in flows]
     assert [(flow.is_over, flow.protocol, str(ip_address(flow.callee.address))) for flow in flows] == [
         (False, 17, "127.0.0.2"),
         (True, 17, "127.0.0.2"),

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import CannotServe, Error
 from ...logs import log
-from ...network import addresses, branches, bridges, dhcp, links
+from ...network import addresses, branches, bridges, leases, links
 from .. import AddressLost, Node, NodeNetwork, Part, Runs
 from .namespace import Namespace
 
@@ -31,7 +31,7 @@ class Bridge(Part):
 
     @dataclass
     class Record:
-        lease: dhcp.Lease | None = None
+        lease: leases.Lease | None = None
 
     record: Record
 
@@ -83,6 +83,8 @@ class Bridge(Part):
         try:
             await asyncio.to_thread(bridges.attach, link, branch)
             if not link.address:
+                from ...network import dhcp
+
                 async with self._client(link) as port:
                     self.record.lease = lease = await dhcp.acquire(port)
                 return replace(link, address=lease.ip, prefix=lease.prefix, gateway=lease.gateway)
@@ -96,6 +98,8 @@ class Bridge(Part):
     @contextlib.asynccontextmanager
     async def _client(self, link: links.Link) -> AsyncIterator[Any]:
         """Open a DHCP socket on the job's end. Before and after a container's life, that is in the node's namespace."""
+        from ...network import dhcp
+
         namespace = None if links.exists(link.peer) else self.run.part(Namespace).path
         name = await asyncio.to_thread(links.raise_job_end, link, namespace)
         with dhcp.client(name, link.mac, namespace) as port:
@@ -108,6 +112,8 @@ class Bridge(Part):
 
     async def _renew(self, link: links.Link) -> None:
         """Renew the lease for as long as that works. Then cut the link, since the address may be another host's."""
+        from ...network import dhcp
+
         while lease := self.record.lease:
             await asyncio.sleep(max(lease.renew_at - time.time(), _MIN_RETRY_SECONDS))
             try:
@@ -115,7 +121,7 @@ class Bridge(Part):
                     self.record.lease = await dhcp.renew(port, lease)
                 self.run.save()
             except (Error, OSError) as error:
-                if (left := lease.expires - time.time()) > 0 and not isinstance(error, dhcp.Refused):
+                if (left := lease.expires - time.time()) > 0 and not isinstance(error, leases.Refused):
                     log.warning("%s: cannot renew its lease yet: %s", self.run, error)
                     await asyncio.sleep(min(left / 2, _MAX_RETRY_SECONDS))
                 else:
@@ -125,6 +131,8 @@ class Bridge(Part):
 
     async def end_lease(self, link: links.Link) -> None:
         if lease := self.record.lease:
+            from ...network import dhcp
+
             try:
                 async with self._client(link) as port:
                     await dhcp.release(port, lease)

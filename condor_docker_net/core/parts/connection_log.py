@@ -159,10 +159,10 @@ class Tracer:
 
     def _receive(self, notices: socket.socket) -> bool:
         """Read a batch of the kernel's notices. Returns True if no more are waiting."""
-        now = time.time()
+        now, matters = time.time(), _filter(self._holders)
         for _ in range(_BATCH):
             try:
-                for flow in conntrack.flows(netlink.messages(notices.recv(1 << 14))):
+                for flow in conntrack.flows(netlink.messages(notices.recv(1 << 14)), matters):
                     self._note(flow, now)
             except BlockingIOError:
                 self._heard = now
@@ -175,8 +175,8 @@ class Tracer:
 
     async def _resync(self, since: float) -> None:
         """Log the connections that the kernel knows now. It does not say when they began, so `since` stands in."""
-        holders = dict(self._holders)
-        for flow in await asyncio.to_thread(lambda: [one for one in conntrack.current() if _as_seen(one, holders)]):
+        matters = _filter(dict(self._holders))
+        for flow in await asyncio.to_thread(lambda: list(conntrack.current(matters))):
             self._note(flow, since)
 
     async def _count(self) -> None:
@@ -246,6 +246,10 @@ class Tracer:
         self._copy_due = began + max(_COPY_SECONDS, _COUNT_SHARE * (time.monotonic() - began))
 
 
+def _filter(holders: Mapping[bytes, RunSpec]) -> conntrack.Filter:
+    return lambda caller, callee, mark: caller in holders or callee in holders or _MARKED + mark in holders
+
+
 def _as_seen(flow: conntrack.Flow, holders: Mapping[bytes, RunSpec]) -> list[tuple[RunSpec, Ends, _Counts]]:
     """Return the runs at a flow's ends, each with the ends and the bytes in and out from that run's side."""
     sides = []
@@ -257,5 +261,5 @@ def _as_seen(flow: conntrack.Flow, holders: Mapping[bytes, RunSpec]) -> list[tup
 
 
 def _counts(holders: Mapping[bytes, RunSpec]) -> set[Count]:
-    seen = (side for flow in conntrack.current() for side in _as_seen(flow, holders))
+    seen = (side for flow in conntrack.current(_filter(holders)) for side in _as_seen(flow, holders))
     return {Count(holder.id, ends, (into, out or 0)) for holder, ends, (into, out) in seen if into is not None}

@@ -7,11 +7,10 @@ _UNIVERSES_WITHOUT_A_SLOT = (b"7", b"9", b"12")  # scheduler, grid, local
 
 def raw_value(ad: bytes, name: bytes) -> bytes | None:
     """Return an attribute's unparsed value, or None. Of two lines for one name, the later wins."""
-    prefix = name.lower() + b" = "
-    for line in reversed(ad.split(b"\n")):
-        if line[: len(prefix)].lower() == prefix:
-            return line[len(prefix) :].strip()
-    return None
+    prefix = b"\n" + name.lower() + b" = "
+    if (found := (b"\n" + ad.lower()).rfind(prefix)) < 0:
+        return None
+    return ad[found + len(prefix) - 1 :].partition(b"\n")[0].strip()
 
 
 def plain_string(ad: bytes, name: bytes) -> bytes | None:
