@@ -22,8 +22,8 @@ _SILENT_SECONDS = 90
 _SSH_CONFIG = FOLDER / "ssh_config"
 _KERNEL_ARGUMENTS = (
     "root=/dev/vda rootfstype=ext4 rootflags=noinit_itable rw console=ttyS0 net.ifnames=0 "
-    # Each of these spares the emulator work.
-    "quiet mitigations=off init_on_alloc=0 nowatchdog cryptomgr.notests"
+    # Each of these spares the emulator work. With random addresses it would translate a program anew at each start.
+    "quiet mitigations=off init_on_alloc=0 nowatchdog cryptomgr.notests norandmaps"
 )
 _UNGUARDED = "audit=0 apparmor=0"
 

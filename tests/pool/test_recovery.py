@@ -49,7 +49,7 @@ assert len(s.makefile("rb").read()) == {10 * MB}""")
     for job in jobs:
         job.resume()
         assert_carried(job.succeeded()["NetworkIn"], 10 * MB)
-        assert job.records()[0]["gaps"] == ""
+        assert job.records()[0]["gaps"] == pool.no_gaps
 
 
 def test_a_job_that_ends_while_the_daemon_is_down_keeps_its_output_and_gets_its_record(tidy_pool):
