@@ -17,12 +17,14 @@ from ..core import Core, Node, NodeNetwork, health
 from ..core.parts import PARTS
 from ..docker import driver
 from ..errors import Error
+from ..kernel.syscalls import libc
 from ..logs import log, start_logging
 from ..network import namespaces
 from . import docker_clients, docker_endpoints, upkeep, verbs
 from .server import Server
 
 SD_LISTEN_FDS_START = 3
+M_ARENA_MAX = -8
 # Threads are made as they are needed. Work must never queue for one: the busy ones may be waiting for dockerd, and
 # dockerd for that very work.
 _MAX_THREADS = 1 << 16
@@ -46,6 +48,9 @@ def run(log_file: Path | None) -> None:
     namespaces.make_pinboard(paths.NAMESPACES)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    libc(
+        "mallopt", M_ARENA_MAX, 1
+    )  # or each thread of a burst keeps a heap of its own; Python runs one at a time anyway
     log.info("condor_docker_net %s starts", __version__)
     inherited = _inherited_sockets()
     modes = {paths.SOCKET: 0o666, paths.DRIVER_SOCKET: 0o600, paths.PROXY_SOCKET: 0o666}

@@ -32,8 +32,9 @@ Key = tuple[str, str, str, str]  # the counter, the owner, the group and the cla
 def _figures(run: Run, record: Record) -> Iterator[tuple[str, str, float]]:
     """Yield each counter's name, class and value for a run. Without classes all is outside."""
     values = attributes.of_run(record) | {"Drops": run.part(TrafficPolicy).record.drops}
+    of_classes = {key: key.partition("_") for key in values if "_" in key}
     for name, (_, _, by_class) in BY_ACCOUNT.items():
-        parts = {key.partition("_")[2]: value for key, value in values.items() if key.startswith(f"{name}_")}
+        parts = {traffic_class: values[key] for key, (total, _, traffic_class) in of_classes.items() if total == name}
         for traffic_class, value in (parts or {OUTSIDE * by_class: values.get(name)}).items():
             if isinstance(value, int | float):
                 yield name, traffic_class, value
@@ -56,7 +57,7 @@ class Tallies:
         for name, traffic_class, value in _figures(run, record or run.record()):
             old = seen.get(key := f"{name} {traffic_class}", 0)
             seen[key] = max(value, old)
-            self.sums.update({(name, *account, traffic_class): seen[key] - old})
+            self.sums[name, *account, traffic_class] += seen[key] - old  # type: ignore[assignment]
 
     def keep(self, runs: Iterable[Run], records: Mapping[str, Record]) -> None:
         """Add these runs, by their records if those are at hand. Forget all others, and save the sums."""

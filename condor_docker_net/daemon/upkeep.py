@@ -12,6 +12,7 @@ from ..accounting.ledger import Ledger
 from ..core import Core, NodeNetwork, Work, health, wait_up_to
 from ..core.parts import DeviceHealth, DutyBook, Limiter, Link, Steering, Tracer, TrafficPolicy, devices, hooks, limiter
 from ..errors import Error
+from ..kernel.syscalls import libc
 from ..logs import log
 from ..network import firewall, netlink, nftables, uplink
 from ..settings.policy import has_node_limit
@@ -39,6 +40,7 @@ def start(core: Core) -> None:
     keep("probing the way in", network.look_for_better_way, _TICK)
     keep("retrying the configuration", partial(_retry_configuration, core), _TICK)
     keep("sweeping", partial(_sweep, core), _SLOW_SECONDS)
+    keep("returning free memory", partial(asyncio.to_thread, libc, "malloc_trim", 0), _SLOW_SECONDS)
     keep("checking the devices", partial(_check_devices, core), 0)
     keep("cleaning up after a reboot", partial(_settle_duties, core, orphans), _SLOW_SECONDS / 3)
     keep("writing the ledger", core.recorder.keep_writing)

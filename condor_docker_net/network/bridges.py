@@ -93,6 +93,5 @@ def _enslave(port: str, bridge: str, vlan: int | None, default_vlan: int) -> Non
 
 
 def detach(link: Link) -> None:
-    """Delete the link's Open vSwitch port, if it has one. A Linux bridge drops a port with its interface."""
-    if link.on_ovs:
-        run_program(*_OVS, "--if-exists", "del-port", link.name)
+    """Delete the link's Open vSwitch port. A Linux bridge drops a port with its interface."""
+    run_program(*_OVS, "--if-exists", "del-port", link.name)

@@ -55,7 +55,7 @@ def render(limit: int) -> str:
 
 def refused(link: str) -> int:
     """Return how many connections of the job behind a link were refused, as `nft list set` shows it."""
-    element = nftables.elements(nftables.NFPROTO_INET, TABLE, "refused").get(link.encode().ljust(16, b"\0"), b"")
+    element = nftables.element(nftables.NFPROTO_INET, TABLE, "refused", link.encode().ljust(16, b"\0"))
     return int.from_bytes(netlink.nested(element, NFTA_SET_ELEM_EXPR, NFTA_EXPR_DATA, NFTA_COUNTER_PACKETS))
 
 

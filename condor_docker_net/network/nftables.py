@@ -10,7 +10,7 @@ SUBSYSTEM = 10 << 8  # NFNL_SUBSYS_NFTABLES
 NFT_MSG_GETTABLE, NFTA_TABLE_NAME = 1, 1
 NFT_MSG_GETSETELEM = 13
 NFTA_SET_ELEM_LIST_TABLE, NFTA_SET_ELEM_LIST_SET, NFTA_SET_ELEM_LIST_ELEMENTS = 1, 2, 3
-NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE = 1, 1
+NFTA_LIST_ELEM, NFTA_SET_ELEM_KEY, NFTA_DATA_VALUE = 1, 1, 1
 NFPROTO_INET, NFPROTO_NETDEV = 1, 5
 FAMILIES = {4: "ip", 6: "ip6"}  # by IP version: the name of its tables' family, and of its header in a rule
 
@@ -51,10 +51,28 @@ def tables() -> set[str]:
     return {netlink.text(netlink.attributes(body[4:])[NFTA_TABLE_NAME]) for _, body in answers}
 
 
+def _of_set(family: int, table: str, name: str) -> bytes:
+    named = netlink.attribute(NFTA_SET_ELEM_LIST_TABLE, table) + netlink.attribute(NFTA_SET_ELEM_LIST_SET, name)
+    return bytes([family, 0, 0, 0]) + named
+
+
+def element(family: int, table: str, name: str, key: bytes) -> bytes:
+    """Return the attributes of one element of a set; nothing if there is no such element."""
+    wanted = netlink.attribute(NFTA_DATA_VALUE, key)
+    for kind in (NFTA_SET_ELEM_KEY, NFTA_LIST_ELEM, NFTA_SET_ELEM_LIST_ELEMENTS):
+        wanted = netlink.attribute(kind | netlink.NLA_F_NESTED, wanted)
+    try:
+        body = netlink.get(
+            netlink.NETLINK_NETFILTER, SUBSYSTEM | NFT_MSG_GETSETELEM, _of_set(family, table, name) + wanted
+        )
+    except FileNotFoundError:
+        return b""
+    return netlink.nested(body[4:], NFTA_SET_ELEM_LIST_ELEMENTS, NFTA_LIST_ELEM)
+
+
 def elements(family: int, table: str, name: str) -> dict[bytes, bytes]:
     """Return the attributes of each element of a set, by its key; nothing if there is no such set."""
-    question = bytes([family, 0, 0, 0]) + netlink.attribute(NFTA_SET_ELEM_LIST_TABLE, table)
-    question += netlink.attribute(NFTA_SET_ELEM_LIST_SET, name)
+    question = _of_set(family, table, name)
     try:
         answers = list(netlink.dump(netlink.NETLINK_NETFILTER, SUBSYSTEM | NFT_MSG_GETSETELEM, question))
     except FileNotFoundError:

@@ -39,7 +39,7 @@ def assert_both_counted(pool, **options):
 
 @pytest.mark.core
 def test_the_sites_wrapper_and_sudo_docker_still_run(pool, trace):
-    wrapper = script(pool, "site-wrapper", f'echo "wrapper $(ip -br -4 address show eth0)" >>{TRACE}; exec "$@"')
+    wrapper = script(pool, "site-wrapper", f'echo "wrapper $(busybox ip -o address show eth0)" >>{TRACE}; exec "$@"')
     docker = script(pool, "site-docker", f'echo "docker $1 $(id -un)" >>{TRACE}; exec docker "$@"')
     with (
         pool.changed(f"echo 'condor,root ALL=NOPASSWD: {docker}' >/etc/sudoers.d/test", "rm /etc/sudoers.d/test"),

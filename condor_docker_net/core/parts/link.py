@@ -18,7 +18,6 @@ from ...network import (
     filter_counters,
     links,
     namespaces,
-    node_view,
 )
 from ...values import NO_TRAFFIC, Usage
 from .. import Details, NodeNetwork, Part, Run, Runs
@@ -169,13 +168,15 @@ class Link(Part):
         self.hosts_file.unlink(missing_ok=True)
         if link := self.record.link:
             await asyncio.to_thread(links.delete, link.name, link.ifb)
-            await asyncio.to_thread(bridges.detach, link)
+            if link.on_ovs:
+                await asyncio.to_thread(bridges.detach, link)
             self._network.has_stale_connections = True
 
     @classmethod
     def problems(cls, runs: Runs) -> Iterator[str]:
         subnet = runs.node.settings.subnet
-        if len(runs.by_id) * node_view.MAX_ADDRESSES >= addresses.capacity(subnet):
+        held = sum(1 + len(link.stand_ins) for each in runs.parts(Link) if (link := each.record.link))  # at most
+        if held >= addresses.capacity(subnet):
             try:
                 addresses.next_free(subnet, _taken(runs), None)
             except Error as error:
