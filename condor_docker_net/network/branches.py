@@ -1,20 +1,22 @@
-"""Bridges of our own, which stand between jobs and a Linux bridge that runs spanning tree.
+"""Bridges of our own, which stand between jobs and a site's bridge that runs spanning tree.
 
 There a new port forwards only after twice the forward delay, usually 30 s, and begins that wait again whenever its
 carrier drops, as it does when Docker takes the job's end. Each new port also makes every switch of the site forget its
 addresses early. A branch has one port on the site's bridge, which waits once. It cannot make a loop, and so needs no
-spanning tree itself: a job's table lets it send only from its own address.
+spanning tree itself: a job's table lets it send only from its own address. Open vSwitch can keep a port out of spanning
+tree, but then floods no broadcast to it.
 """
 
 import errno
 import hashlib
+import os
 import re
 import socket
 from dataclasses import dataclass
 
 from ..errors import explained
 from ..kernel.system import read_small, try_write
-from . import links, routing, sysctls
+from . import links, ovs, routing, sysctls
 
 BR_STATE_FORWARDING = "3"
 
@@ -38,10 +40,11 @@ class Branch:
 
     @property
     def is_attached(self) -> bool:
-        return read_small(f"/sys/class/net/{self.port}/brport/state") is not None
+        return os.path.exists(f"/sys/class/net/{self.port}/master")
 
-    @property
     def forwards(self) -> bool:
+        if ovs.has(self.port):
+            return ovs.forwards(self.port)
         return (read_small(f"/sys/class/net/{self.port}/brport/state") or "").strip() == BR_STATE_FORWARDING
 
     def make(self, mtu: int) -> None:
@@ -57,6 +60,8 @@ class Branch:
             links.change(routing.set_master(inner, socket.if_nametoindex(self.bridge)), *raised)
 
     def delete(self) -> None:
+        if ovs.has(self.port):
+            ovs.delete_port(self.port)
         links.delete(self.port, self.bridge)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import Error
-from ..kernel.system import run_program
+from . import ovs
 from .branches import Branch
 from .links import IFB_PREFIX, Link, netlink_to
 
@@ -14,7 +14,7 @@ BRIDGE_VLAN_INFO_PVID, BRIDGE_VLAN_INFO_UNTAGGED = 0x2, 0x4
 _NET = Path("/sys/class/net")
 _OF_A_BRIDGE = ("vlan_default_pvid", "stp_state", "forward_delay")  # the last in hundredths of a second
 _branching = threading.Lock()
-_OVS = ("ovs-vsctl", "--timeout=20")
+_LONGEST_STP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Bridge:
     is_ovs: bool
     mtu: int
     default_vlan: int
-    stp_seconds: float = 0  # that a new port waits before it forwards
+    stp_seconds: float = 0  # that a new port waits, at most, before it forwards
 
 
 def all_names() -> tuple[str, ...]:
@@ -50,7 +50,7 @@ def inspect(name: str, vlan: int | None) -> Bridge:
     if kind not in ("bridge", "openvswitch"):
         raise Error(f"DOCKER_NET_BRIDGE names {name}, which is not a Linux or Open vSwitch bridge")
     if kind == "openvswitch":
-        return Bridge(True, link.get("mtu"), 0)
+        return Bridge(True, link.get("mtu"), 0, _LONGEST_STP_SECONDS * ovs.runs_spanning_tree(name))
     if vlan and not link.get(("linkinfo", "data", "br_vlan_filtering")):
         raise Error(f"the bridge {name} would ignore VLAN {vlan}; turn its vlan_filtering on")
     vlan, stp, delay = (link.get(("linkinfo", "data", f"br_{key}")) or 0 for key in _OF_A_BRIDGE)
@@ -63,22 +63,23 @@ def ensure_branch(link: Link, bridge: Bridge) -> Branch:
     with _branching:
         (branch := Branch.of(link.bridge, link.vlan, link.mtu)).make(link.mtu)
         if not branch.is_attached:
-            _enslave(branch.port, link.bridge, link.vlan, bridge.default_vlan)
+            _add_port(branch.port, link.bridge, link.vlan, bridge)
     return branch
 
 
 def attach(link: Link, branch: Branch | None) -> None:
     assert link.bridge
-    bridge = inspect(link.bridge, link.vlan)
-    if bridge.is_ovs:
-        # Open vSwitch forgets a transient port at the next boot. Outside spanning tree, the port forwards at once.
-        settings = [f"other_config:{each}" for each in ("transient=true", "stp-enable=false", "rstp-enable=false")]
-        settings += [f"tag={link.vlan}"] * bool(link.vlan)
-        run_program(*_OVS, "--if-exists", "del-port", link.name, "--", "add-port", link.bridge, link.name, *settings)
-    elif branch:
+    if branch:
         _enslave(link.name, branch.bridge, None, 0)
     else:
-        _enslave(link.name, link.bridge, link.vlan, bridge.default_vlan)
+        _add_port(link.name, link.bridge, link.vlan, inspect(link.bridge, link.vlan))
+
+
+def _add_port(port: str, name: str, vlan: int | None, bridge: Bridge) -> None:
+    if bridge.is_ovs:
+        ovs.add_port(name, port, vlan)
+    else:
+        _enslave(port, name, vlan, bridge.default_vlan)
 
 
 def _enslave(port: str, bridge: str, vlan: int | None, default_vlan: int) -> None:
@@ -90,8 +91,3 @@ def _enslave(port: str, bridge: str, vlan: int | None, default_vlan: int) -> Non
                 netlink.vlan_filter("del", index=index, vlan_info={"vid": default_vlan})
             flags = BRIDGE_VLAN_INFO_PVID | BRIDGE_VLAN_INFO_UNTAGGED
             netlink.vlan_filter("add", index=index, vlan_info={"vid": vlan, "flags": flags})
-
-
-def detach(link: Link) -> None:
-    """Delete the link's Open vSwitch port. A Linux bridge drops a port with its interface."""
-    run_program(*_OVS, "--if-exists", "del-port", link.name)

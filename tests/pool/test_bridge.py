@@ -127,7 +127,9 @@ def test_under_spanning_tree_jobs_get_their_leases_and_the_site_sees_one_port(po
         jobs = [pool.submit(WHO + get(MB, FAR) + PAUSE, universe, **INBOUND) for universe in ("docker", "vanilla")]
         for job in jobs:
             job.scratch()
-        if kind == "linux":
+        if kind == "ovs":
+            assert len(pool.sh("ovs-vsctl list-ports site").split()) == 2
+        else:
             assert len(pool.sh("ls /sys/class/net/site/brif").split()) == 2
             answers = pool.attempt("busybox arping -b -c 1 -w 2 -I wire 192.0.2.1", far=True).stdout
             assert answers.count("reply from") == 1  # from the site's bridge, and none from our branch

@@ -64,10 +64,10 @@ class Bridge(Part):
                 return None
             branch = await asyncio.to_thread(bridges.ensure_branch, link, bridge)
             deadline = time.monotonic() + bridge.stp_seconds + _PAUSE_SECONDS
-            while not branch.forwards:
+            while not await asyncio.to_thread(branch.forwards):
                 if time.monotonic() > deadline:
                     raise Error(f"spanning tree does not let {branch.port} forward")
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(0.25)
         except Error as error:
             self._pause(f"on {link.bridge}: {error}")
             raise

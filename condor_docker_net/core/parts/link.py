@@ -13,11 +13,11 @@ from ...errors import Error
 from ...logs import log
 from ...network import (
     addresses,
-    bridges,
     connection_limits,
     filter_counters,
     links,
     namespaces,
+    ovs,
 )
 from ...values import NO_TRAFFIC, Usage
 from .. import Details, NodeNetwork, Part, Run, Runs
@@ -169,7 +169,7 @@ class Link(Part):
         if link := self.record.link:
             await asyncio.to_thread(links.delete, link.name, link.ifb)
             if link.on_ovs:
-                await asyncio.to_thread(bridges.detach, link)
+                await asyncio.to_thread(ovs.delete_port, link.name)
             self._network.has_stale_connections = True
 
     @classmethod
