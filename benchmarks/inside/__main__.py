@@ -13,6 +13,7 @@ PARTS = {
     "stream": starting.stream,
     "docker": starting.docker_stream,
     "burst": starting.burst,
+    "commands": starting.commands,
     "accuracy": accuracy.compare,
     "modes": crowd.modes,
     "crowd": crowd.watching,

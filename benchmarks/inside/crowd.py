@@ -121,6 +121,7 @@ def watching() -> None:
     for label, seen in (("alone", alone), ("in the crowd", crowded)):
         ratio(f"time for a byte {label}, beside Docker's bridge", seen["Gb/s Docker's bridge"] / seen["Gb/s ours"], 1)
         ratio(f"round trip {label}, likewise", seen["us round trip ours"] / seen["us round trip Docker's bridge"], 1)
+        ratio(f"time for a byte {label}, beside the host", seen["Gb/s the host"] / seen["Gb/s ours"], 1 / 0.9)
     for what, key, power in (("time for a byte", "Gb/s", -1), ("round trip", "us round trip", 1)):
         alone_, crowded_ = (seen[f"{key} ours"] / seen[f"{key} the host"] for seen in (alone, crowded))
         ratio(f"{what} over the host's, in the crowd beside alone", (crowded_ / alone_) ** power, 1.05)
@@ -139,8 +140,8 @@ def watching() -> None:
     tell(f"the daemon with {CROWD} jobs", shares, "% of a core")
     ours = statistics.mean(shares) + 100 * (_children_seconds(pool.daemon()) - children) / (CYCLE * INTERVAL)
     print(f"  {'its mean, with the programs that it ran':62} {ours:.2f} % of a core")
-    print(f"  {'its resident memory':62} {pool.daemon().memory_info().rss / 1e6:.0f} MB; the goal is 100")
-    ratio("beside 1 % of a core", ours, 1)
+    print(f"  {'its resident memory':62} {pool.daemon().memory_info().rss / 1e6:.0f} MB; the goal is 70")
+    ratio("beside 1 % of a core", ours, 0.5)
     pool.settle()
 
     sh(f"seq {CROWD} | xargs -P4 -I% docker run -d --name peer% sandbox/busybox sleep 3600")

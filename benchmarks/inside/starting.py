@@ -1,8 +1,10 @@
-"""What it costs to start and end jobs."""
+"""What it costs to start and end jobs, and our commands."""
 
 import json
+import os
 import re
 import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -101,12 +103,12 @@ def path() -> None:
     tell("the same in node mode, for the node's only job", warm["connect in node mode"], "ms")
     setups = {name: tell(f"{name}, with NAT", warm[name], "ms") for name in peers}
     faster = min(setups, key=lambda name: setups[name])
-    ratio(f"connecting, beside {faster}", ours / setups[faster], 0.2)
+    ratio(f"connecting, beside {faster}", ours / setups[faster], 0.15)
     stock = tell("a starter's life for an empty job: stock", warm["stock"], "ms")
     added = tell("the same: ours", warm["ours"], "ms") - stock
     tell("the same: ours in node mode", warm["node mode"], "ms")
     both = tell(f"{faster}, set-up and teardown", warm[faster + " and teardown"], "ms")
-    ratio(f"the {added:.0f} ms that we add, beside that", added / both, 0.6)
+    ratio(f"the {added:.0f} ms that we add, beside that", added / both, 0.2)
 
 
 def _busy_seconds() -> float:
@@ -124,19 +126,44 @@ def _beside_stock(what: str, goal: float, submit: Callable[[], Jobs]) -> None:
                 spans[arm].append(jobs.span())
                 pool.settle()
                 work[arm].append(1000 * (_busy_seconds() - before) / jobs.count)
-    for arm, values in work.items():
-        tell(f"the machine's CPU time for a job: {arm}", values, "ms")
+    stock, ours = (tell(f"the machine's CPU time for a job: {arm}", values, "ms") for arm, values in work.items())
+    ratio("beside stock", ours / stock, 1.25)
     stock, ours = (tell(f"{what}: {arm}", values, "s") for arm, values in spans.items())
     ratio("beside stock", ours / stock, goal)
+    print("  the same in each round:", *(f"{one / other:.3f}" for other, one in zip(*spans.values(), strict=True)))
 
 
 def stream() -> None:
-    _beside_stock("64 one-second jobs on 8 slots", 1.1, lambda: Jobs("sleep 1", 64, cpus=pool.SLOTS // 8))
+    _beside_stock("64 one-second jobs on 8 slots", 1.03, lambda: Jobs("sleep 1", 64, cpus=pool.SLOTS // 8))
 
 
 def docker_stream() -> None:
-    _beside_stock("the same in Docker", 1.05, lambda: Jobs("sleep 1", 64, docker=True, cpus=pool.SLOTS // 8))
+    _beside_stock("the same in Docker", 1.03, lambda: Jobs("sleep 1", 64, docker=True, cpus=pool.SLOTS // 8))
 
 
 def burst() -> None:
-    _beside_stock("150 jobs of 20 s at once", 1.1, lambda: Jobs("sleep 20", 150))
+    _beside_stock("150 jobs of 20 s at once", 1.08, lambda: Jobs("sleep 20", 150))
+
+
+def commands() -> None:
+    """Our commands from start to exit, on a node with 8 running jobs and one in its ledger."""
+    done = Jobs("").ad()["ClusterId"]
+    pool.wait(
+        "its record", lambda: not subprocess.run(["condor_qacct", "-j", str(done)], capture_output=True).returncode
+    )
+    Jobs("exec sleep 3600", 8).started()
+    lines = (
+        "condor_q -allusers",
+        f"condor_qacct -j {done}",
+        "condor_docker_net status",
+        "condor_docker_net top --once",
+    )
+    floor = f"{sys.executable} -c pass"
+    seen: dict[str, list[float]] = defaultdict(list)
+    for line in (*lines, floor) * ROUNDS:
+        seen[line].append(_timed(line.split(), None, PATH=os.environ["PATH"])[0])
+    tell("Python, doing nothing", seen[floor], "ms")
+    stock, *ours = (tell(line, seen[line], "ms") for line in lines)
+    for line, time_taken in zip(lines[1:], ours, strict=True):
+        ratio(f"{line}, beside condor_q", time_taken / stock, 3)
+    pool.settle()
