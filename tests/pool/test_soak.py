@@ -1,6 +1,7 @@
 """A seeded mix of crashes under a stream of jobs. `make soak` runs it at full length."""
 
 import collections
+import json
 import random
 import time
 
@@ -17,13 +18,38 @@ FAULTS = {
     "dockerd": (1, "pkill -9 -x dockerd; sandbox-service start docker"),
     "startd": (1, "pkill -9 -x condor_startd"),
 }
+# A long run also has these, and a limit that the jobs share. In CI, shipping/test_outages.py stands in for them.
+LONG = 100
+POOL_FAULTS = {
+    "collector": (1, "pkill -9 -x condor_collecto"),
+    "schedd": (1, "pkill -9 -x condor_schedd"),
+    "ingest": (2, "pkill -9 -f 'bin/condor_docker_net [i]ngest'"),
+}
+SHARING = "\nDOCKER_NET_NODE_LIMIT = 1000"
 PAYLOAD = 2 * MB
-QUICK_RESTARTS = "MASTER_STARTD_BACKOFF_CONSTANT = 1\nMASTER_STARTD_BACKOFF_CEILING = 1\nRECONNECT_BACKOFF_CEILING = 2"
+QUICK_RESTARTS = "RECONNECT_BACKOFF_CEILING = 2" + "".join(
+    f"\nMASTER_{name}_BACKOFF_CONSTANT = 1\nMASTER_{name}_BACKOFF_CEILING = 1"
+    for name in ("STARTD", "SCHEDD", "COLLECTOR")
+)
 
 
 def final_run(pool, job):
     runs = headers.loads(pool.attempt(f"condor_qacct -j {job.id} --json").stdout or "[]")
     return runs[-1] if runs and runs[-1]["DockerNetSource"] == "ad+node" else None
+
+
+def waiting(pool, columns):
+    """The queue, as soon as the schedd answers."""
+    query = f"condor_q -allusers -json -attributes {columns}"
+    done = pool.wait("the schedd", lambda: not (done := pool.attempt(query)).returncode and done)
+    return json.loads(done.stdout or "[]")
+
+
+def growth(memory):
+    """The last daemon's memory halfway through its jobs and at their end, and how many jobs came between."""
+    lives = [(left, size) for left, pid, size in memory if pid == memory[-1][1]]
+    left, size = next(sample for sample in lives if sample[0] <= lives[0][0] / 2 or sample == lives[-1])
+    return size, lives[-1][1], left - lives[-1][0]
 
 
 @pytest.mark.faults
@@ -37,15 +63,15 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
     options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
     faults, holds, highest, reached = collections.Counter(), set(), {}, {}
-    starters_killed = []
-    with pool.configured(QUICK_RESTARTS, setup=True):
+    starters_killed, memory, kinds = [], [], FAULTS | POOL_FAULTS if count >= LONG else FAULTS
+    with pool.configured(QUICK_RESTARTS + SHARING * (count >= LONG), setup=True):
         clusters = [pool.submit(script, universe, **options)[0] for universe in ("vanilla", "docker")]
         ours = " || ".join(f"ClusterId == {job.cluster}" for job in clusters)
         # One of each first, so that a short run has them all.
-        plan = [*chance.sample(list(FAULTS), len(FAULTS))]
-        plan += chance.choices(list(FAULTS), [weight for weight, _ in FAULTS.values()], k=count // 4)
+        plan = [*chance.sample(list(kinds), len(kinds))]
+        plan += chance.choices(list(kinds), [weight for weight, _ in kinds.values()], k=count // 4)
         columns = "ClusterId,ProcId,JobStatus,HoldReason,NetworkIn,DockerNetRun,DockerNetRunStart,JobCurrentStartDate"
-        while queue := pool.ads(f"condor_q -allusers -attributes {columns}"):
+        while queue := waiting(pool, columns):
             assert time.monotonic() - reached.setdefault(len(queue), time.monotonic()) < 180, "the jobs do not end"
             for ad in queue:
                 key, shown = (ad["ClusterId"], ad["ProcId"]), ad.get("NetworkIn") or 0
@@ -58,17 +84,21 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                     assert key[0] == clusters[1].cluster and "docker_net" not in ad["HoldReason"], ad
                     holds.add((key, ad["HoldReason"]))
                     pool.attempt(f"condor_release {key[0]}.{key[1]}")
+            if daemon := pool.attempt(f"ps -o pid=,rss= -p $(pgrep -of '{DAEMON}')").stdout.split():
+                memory.append((len(queue), daemon[0], int(daemon[1]) * 1024))
             time.sleep(chance.uniform(0.3, 3))
             if plan and pool.attempt(f"pgrep -f '{STARTER}'").stdout:
-                hit = not pool.attempt(FAULTS[plan[0]][1]).returncode  # else its target is not back yet
+                hit = not pool.attempt(kinds[plan[0]][1]).returncode  # else its target is not back yet
                 if hit and plan[0] in ("starter", "startd"):
                     starters_killed.append(float(pool.sh("date +%s.%N")))
                 faults.update([plan.pop(0)] if hit else [])
         pool.wait_healthy()
         pool.empty()
 
-    assert set(faults) == set(FAULTS), "the jobs ended before each fault had struck"
+    assert set(faults) == set(kinds), "the jobs ended before each fault had struck"
     history = pool.ads(f"condor_history -constraint '{ours}'")
+    if faults["schedd"]:  # one that dies between writing a job's history and dropping the job writes it again
+        history = list({ad["GlobalJobId"]: ad for ad in reversed(history)}.values())
     rows = pool.ledger(ours.replace("ClusterId ==", "cluster =").replace("||", "OR"))
     records = {(row["cluster"], row["proc"], row["run_number"]): row for row in rows}
     assert len(records) == len(rows), "a run has two records"
@@ -81,7 +111,9 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     assert all(ad["ClusterId"] == clusters[1].cluster and ad.get("ExitCode") != 1 for ad in failed), failed
     assert len(failed) <= 8 * faults["dockerd"], "more than the slots could hold"
     for ad in (ad for ad in history if ad not in failed):
-        record = records[ad["ClusterId"], ad["ProcId"], ad["NumShadowStarts"]]
+        record = records[max(key for key in records if key[:2] == (ad["ClusterId"], ad["ProcId"]))]
+        # A schedd that reconnects to a run counts another shadow for it.
+        assert 0 <= ad["NumShadowStarts"] - record["run_number"] <= faults["schedd"], record
         assert_carried(record["network_in"], PAYLOAD)
         assert 2 * MiB <= record["write_bytes"] <= 3 * MiB, record
         if ad.get("DockerNetState") != "final" and any(abs(record["ended"] - when) < 3 for when in starters_killed):
@@ -91,10 +123,13 @@ def test_crashes_lose_nothing(pool, pytestconfig):
         assert (ad.get("DockerNetState"), ad.get("NetworkIn")) == ("final", record["network_in"]), record
     pool.sh("docker container prune -f")  # those of killed starters, which HTCondor removes at its next start
     pool.assert_as_before(before)
+    halfway, at_end, between = growth(memory)
+    assert count < LONG or (between > count / 10 and at_end - halfway < 3 * MB), "the daemon's memory is not flat"
     final = sum(ad.get("DockerNetState") == "final" for ad in history)
     print(
         f"soak: seed {seed}, {len(history)} jobs in {time.monotonic() - began:.0f} s, kills {dict(faults)}, "
         f"{len(rows)} records, {final} final in the ad, {len(failed)} died with dockerd, {len(holds)} held by HTCondor",
+        f"the daemon's memory: {halfway / MB:.1f} MB, and {at_end / MB:.1f} MB after its last {between} jobs",
         *sorted({reason for _, reason in holds}),
         sep="\n",
     )
