@@ -3,8 +3,7 @@
 There a new port forwards only after twice the forward delay, usually 30 s, and begins that wait again whenever its
 carrier drops, as it does when Docker takes the job's end. Each new port also makes every switch of the site forget its
 addresses early. A branch has one port on the site's bridge, which waits once. It cannot make a loop, and so needs no
-spanning tree itself: a job's table lets it send only from its own address. Open vSwitch can keep a port out of spanning
-tree, but then floods no broadcast to it.
+spanning tree itself: a job's table lets it send only from its own address.
 """
 
 import errno

@@ -2,6 +2,7 @@
 
 import os
 
+from ..errors import Error
 from ..kernel.system import run_program
 
 
@@ -25,10 +26,21 @@ def delete_port(port: str) -> None:
 
 
 def runs_spanning_tree(bridge: str) -> bool:
+    """Return whether a bridge runs rapid spanning tree. Raise an Error for the classic kind, which we cannot join.
+
+    There a new port can take another's number, and the uplink then stops for 30 s. One that stays out of the tree
+    gets no broadcasts, and so neither DHCP nor ARP.
+    """
     parent = _vsctl("br-to-parent", bridge).strip()  # it may stand for one VLAN of another
-    return "true" in _vsctl("get", "bridge", parent, "stp_enable", "rstp_enable").split()
+    is_classic, is_rapid = (
+        word == "true" for word in _vsctl("get", "bridge", parent, "stp_enable", "rstp_enable").split()
+    )
+    if is_classic:
+        raise Error(
+            f"the bridge {parent} has stp_enable, so a job's port could stop its uplink; use rstp_enable instead"
+        )
+    return is_rapid
 
 
 def forwards(port: str) -> bool:
-    """Return whether spanning tree, of either kind, lets the port forward."""
-    return "state=forwarding" in _vsctl("get", "port", port, "status", "rstp_status").lower()
+    return "rstp_port_state=Forwarding" in _vsctl("get", "port", port, "rstp_status")

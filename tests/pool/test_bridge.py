@@ -118,12 +118,12 @@ def test_a_job_on_the_vlan_that_it_requests(pool, kind):
 @pytest.mark.parametrize("kind", ["linux", pytest.param("ovs", marks=pytest.mark.vm)])
 def test_under_spanning_tree_jobs_get_their_leases_and_the_site_sees_one_port(pool, kind):
     """With the default forward delay, so that a new port forwards only after 30 s."""
-    stp = {"linux": "ip link set site type bridge stp_state 1", "ovs": "ovs-vsctl set bridge site stp_enable=true"}
+    stp = {"linux": "ip link set site type bridge stp_state 1", "ovs": "ovs-vsctl set bridge site rstp_enable=true"}
     pool.sh("systemctl start openvswitch-switch" if kind == "ovs" else ":")
     with site_network(pool, kind), pool.configured("DOCKER_NET_BRIDGE = site"), dnsmasq(pool):
         pool.sh(stp[kind])
         if kind == "ovs":
-            pool.wait("the wire", lambda: "forwarding" in pool.sh("ovs-vsctl get port wire status"))
+            pool.wait("the wire", lambda: "Forwarding" in pool.sh("ovs-vsctl get port wire rstp_status"))
         jobs = [pool.submit(WHO + get(MB, FAR) + PAUSE, universe, **INBOUND) for universe in ("docker", "vanilla")]
         for job in jobs:
             job.scratch()
@@ -140,3 +140,14 @@ def test_under_spanning_tree_jobs_get_their_leases_and_the_site_sees_one_port(po
             assert (ad["NetworkAddress"], ad["NumShadowStarts"]) == (job.output().strip(), 1)
             assert_carried(ad["NetworkIn"], MB)
     pool.wait("our branch to go with the bridge", lambda: "cdn" not in pool.sh("ip -br link"))
+
+
+@pytest.mark.vm
+def test_open_vswitch_with_classic_spanning_tree_is_named_and_gets_no_port(pool):
+    pool.sh("systemctl start openvswitch-switch")
+    with site_network(pool, "ovs"), pool.configured("DOCKER_NET_BRIDGE = site"):
+        pool.sh("ovs-vsctl set bridge site stp_enable=true")
+        pool.submit("true", **INBOUND)
+        pool.wait("the cause", lambda: "use rstp_enable" in pool.attempt("condor_docker_net status").stderr)
+        assert pool.sh("ovs-vsctl list-ports site") == "wire\n"
+        pool.empty()
