@@ -73,11 +73,6 @@ def share_of_core(
     return shares
 
 
-def _children_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.children_user + times.children_system
-
-
 def _named(*prefixes: str) -> list[psutil.Process]:
     return [process for process in psutil.process_iter(["name"]) if process.info["name"].startswith(prefixes)]
 
@@ -135,10 +130,10 @@ def watching() -> None:
         child.kill()
         child.wait()
     time.sleep(max(began + SETTLED_SECONDS - time.monotonic(), 0))
-    children = _children_seconds(pool.daemon())
+    children = pool.children_seconds(pool.daemon())
     shares = share_of_core(lambda: [pool.daemon()], windows=CYCLE)
     tell(f"the daemon with {CROWD} jobs", shares, "% of a core")
-    ours = statistics.mean(shares) + 100 * (_children_seconds(pool.daemon()) - children) / (CYCLE * INTERVAL)
+    ours = statistics.mean(shares) + 100 * (pool.children_seconds(pool.daemon()) - children) / (CYCLE * INTERVAL)
     print(f"  {'its mean, with the programs that it ran':62} {ours:.2f} % of a core")
     print(f"  {'its resident memory':62} {pool.daemon().memory_info().rss / 1e6:.0f} MB; the goal is 70")
     ratio("beside 1 % of a core", ours, 0.5)

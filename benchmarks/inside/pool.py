@@ -88,6 +88,11 @@ def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
     return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)  # clock_getcpuclockid
 
 
+def children_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.children_user + times.children_system
+
+
 class Jobs:
     mode = "nat"
 

@@ -3,10 +3,11 @@
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -18,6 +19,7 @@ from .pool import PEERS, Jobs, ratio, sh, tell
 
 ROUNDS = 15
 LONG_ROUNDS = 3
+_MACHINE = "the machine"
 _NAMESPACE = "/run/netns/peer"
 _CNI = {
     "cniVersion": "1.0.0",
@@ -104,6 +106,7 @@ def path() -> None:
     setups = {name: tell(f"{name}, with NAT", warm[name], "ms") for name in peers}
     faster = min(setups, key=lambda name: setups[name])
     ratio(f"connecting, beside {faster}", ours / setups[faster], 0.15)
+    _tell_steps(log)
     stock = tell("a starter's life for an empty job: stock", warm["stock"], "ms")
     added = tell("the same: ours", warm["ours"], "ms") - stock
     tell("the same: ours in node mode", warm["node mode"], "ms")
@@ -111,23 +114,46 @@ def path() -> None:
     ratio(f"the {added:.0f} ms that we add, beside that", added / both, 0.2)
 
 
-def _busy_seconds() -> float:
+def _tell_steps(log: str) -> None:
+    """Say how long each part took to start, over the jobs under NAT."""
+    jobs: dict[str, Counter[str]] = defaultdict(Counter)
+    for job, times in re.findall(r"(?m)^\S+ \S+ (.*) is set up, in ms: (.*)", log):
+        jobs[job].update({name: float(took) for name, took in re.findall(r"(\w[\w ]*) ([0-9.]+)", times)})
+    under_nat = list(jobs.values())[-2 * ROUNDS :: 2]
+    medians = {name: statistics.median(job[name] for job in under_nat) for name in under_nat[-1]}
+    print("  the daemon's steps under NAT, in ms:", ", ".join(f"{name} {took:.1f}" for name, took in medians.items()))
+
+
+def _busy_seconds() -> dict[str, float]:
+    """The CPU time of the machine, of the main daemons, and of what each has started and waited for."""
     times = psutil.cpu_times()
-    return times.user + times.nice + times.system + times.irq + times.softirq
+    seconds = {_MACHINE: times.user + times.nice + times.system + times.irq + times.softirq}
+    daemons = {"our daemon": pool.daemon()}
+    for name in ("condor_startd", "condor_schedd", "condor_procd", "condor_collector", "dockerd"):
+        daemons[name] = psutil.Process(int(sh(f"pgrep -ox {name[:15]}")))
+    for name, process in daemons.items():
+        used = process.cpu_times()
+        seconds[name], seconds[f"{name}'s children"] = used.user + used.system, pool.children_seconds(process)
+    return seconds
 
 
 def _beside_stock(what: str, goal: float, submit: Callable[[], Jobs]) -> None:
     spans: dict[str, list[float]] = {"stock": [], "ours": []}
-    work: dict[str, list[float]] = {"stock": [], "ours": []}
+    work: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for number in range(LONG_ROUNDS):
         for arm in sorted(spans, reverse=number % 2 == 0):
             with pool.arm(arm):
                 before, jobs = _busy_seconds(), submit()
                 spans[arm].append(jobs.span())
                 pool.settle()
-                work[arm].append(1000 * (_busy_seconds() - before) / jobs.count)
-    stock, ours = (tell(f"the machine's CPU time for a job: {arm}", values, "ms") for arm, values in work.items())
+                for name, seconds in _busy_seconds().items():
+                    work[name][arm].append(1000 * (seconds - before[name]) / jobs.count)
+    stock, ours = (tell(f"the machine's CPU time for a job: {arm}", work[_MACHINE][arm], "ms") for arm in spans)
     ratio("beside stock", ours / stock, 1.25)
+    for name in sorted(work.keys() - {_MACHINE}):
+        stock, ours = (statistics.median(work[name][arm]) for arm in spans)
+        if max(stock, ours) >= 0.5:
+            print(f"    {'of that, ' + name:60} {ours:.1f} ms; stock {stock:.1f}")
     stock, ours = (tell(f"{what}: {arm}", values, "s") for arm, values in spans.items())
     ratio("beside stock", ours / stock, goal)
     print("  the same in each round:", *(f"{one / other:.3f}" for other, one in zip(*spans.values(), strict=True)))

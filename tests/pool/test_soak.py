@@ -62,6 +62,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     began = time.monotonic()
     script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
     options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
+    options["priority"] = "-$(Process)"  # the two kinds take turns, or the kills would end before Docker's jobs begin
     faults, holds, highest, reached = collections.Counter(), set(), {}, {}
     starters_killed, memory, kinds = [], [], FAULTS | POOL_FAULTS if count >= LONG else FAULTS
     with pool.configured(QUICK_RESTARTS + SHARING * (count >= LONG), setup=True):
