@@ -13,6 +13,7 @@ from .options import (
     class_option,
     complain,
     names_option,
+    past_time_option,
     place_option,
     port_option,
     positive,
@@ -36,7 +37,7 @@ def add_verbs(verb: AddVerb) -> None:
 
     whois = verb("whois", _run, "name the job and owner behind a connection, also long after it closed")
     whois.add_argument("--pool", nargs="?", const="", metavar="COLLECTOR", help="ask all nodes, as their administrator")
-    whois.add_argument("--at", type=time_option, metavar="TIME", help=f"like {dates.EXAMPLES}; or 01:00-02:00")
+    whois.add_argument("--at", type=past_time_option, metavar="TIME", help=f"like {dates.EXAMPLES}; or 01:00-02:00")
     whois.add_argument("-b", "--begin", type=time_option, metavar="TIME", help="instead of --at: from TIME on")
     whois.add_argument("-e", "--end", type=time_option, metavar="TIME", help="up to TIME (default: now)")
     whois.add_argument(

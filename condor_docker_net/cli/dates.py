@@ -16,6 +16,7 @@ _SECONDS = {
     **dict.fromkeys(("w", "week"), 7 * 86400),
 }
 _YEARS = range(1970, 3000)
+_CLOCK_ERROR = 300  # seconds by which the clock that a time was read from may be ahead
 _CLOCK = r"\d\d?(?::\d\d){0,2}(?: ?[ap]m)?"
 _CLOCKS = re.compile(
     rf"(?P<day>.*[ T])??(?=[^ ]*:|.*[ap]m)(?P<first>{_CLOCK})(?P<dash> ?(?:-|\u2013|\.\.) ?| to | until )"
@@ -43,6 +44,15 @@ def parse(text: str, now: datetime | None = None) -> Span:
     except (ValueError, ArithmeticError, OSError):
         pass
     raise ValueError(f"{text!r} is not a time; try {EXAMPLES}")
+
+
+def parse_past(text: str, now: datetime | None = None) -> Span:
+    """Parse the time of something that has happened. A time of day that has not come yet is yesterday's."""
+    now = now or datetime.now()
+    span = parse(text, now)
+    if span.begin > now.timestamp() + _CLOCK_ERROR and "day" not in text.lower():
+        return parse(text, now - timedelta(days=1))
+    return span
 
 
 class _Ambiguous(ValueError):

@@ -22,11 +22,15 @@ def complain(options: argparse.Namespace, *messages: str, kind: str = "") -> Non
         print(f"condor_docker_net {options.verb}: {kind}{table.text(message)}", file=sys.stderr)
 
 
-def time_option(text: str) -> dates.Span:
+def time_option(text: str, parse: Callable[[str], dates.Span] = dates.parse) -> dates.Span:
     try:
-        return dates.parse(text)
+        return parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def past_time_option(text: str) -> dates.Span:
+    return time_option(text, dates.parse_past)
 
 
 def positive(text: str) -> float:

@@ -33,6 +33,8 @@ def run(options: argparse.Namespace) -> int:
     matches, gaps, hints = (_ask_node if options.pool is None else _ask_pool)(options, question, place)
     if place and not place.was_found:
         raise Error(f"{place.name!r} is no address, network or traffic class, and no host of that name is known")
+    if question.begin > time.time():  # a connection that is open now has no end, and so would match
+        matches, hints = [], ["that time has not come yet"]
     matches.sort(key=lambda match: match["From"])
     rows = whois.summary(matches) if options.summary else matches
     if options.json:

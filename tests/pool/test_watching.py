@@ -99,7 +99,9 @@ def test_whois_tells_two_jobs_apart_that_used_the_same_port(pool, far_ports):
         assert (match["RemoteAddress"], match["RemotePort"], match["Address"]) == ("192.0.2.2", PORTS, "192.0.2.1")
         assert whois(pool, f"--at {at} --address {address}") == [match]
         # The kernel still remembers the connection, but the job was not there.
-        for moment in (began - 60, match["Until"] + 60):
+        later = match["Until"] + 5
+        pool.wait("a later moment", lambda later=later: int(pool.sh("date +%s")) > later)
+        for moment in (began - 60, later):
             assert whois(pool, f"--at {moment} --port {port}") == []
     both = whois(pool, f"--at {at} --address 192.0.2.2:{PORTS}")
     assert {match["Owner"] for match in both} == {"alice", "bob"}

@@ -124,6 +124,8 @@ def test_condor_q_top_and_whois_follow_running_jobs(hosts, losses):
         return {row["ClusterId"] for row in json.loads(done.stdout)}
 
     assert named_between(1, 0) >= {steps.cluster, busy.cluster} and named_between(2, 1) == set()
+    coming = ap.attempt(f"condor_docker_net whois --pool --at @{int(began) + 7200} --to far --json")
+    assert (coming.returncode, json.loads(coming.stdout)) == (1, []) and "has not come yet" in coming.stderr
     assert "no host of that name" in ap.attempt(f"condor_docker_net whois --pool -b @{began} --to nowhere").stderr
     refused = ap.attempt(f"condor_docker_net whois --pool -b @{began} --to far", user="bob")
     assert (refused.returncode, refused.stdout) == (1, "") and "ALLOW_ADMINISTRATOR" in refused.stderr
@@ -152,7 +154,7 @@ def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
         assert ad["NetworkInputMb"] == pytest.approx(ad["NetworkIn"] / MB)
         (run,) = accounted(ap, job)
         assert [run[name] for name in TOTALS] == [ad[name] for name in TOTALS]
-    by_class = json.loads(ap.sh("condor_qacct --by class,month --json", user="bob"))
+    by_class = json.loads(ap.sh("condor_qacct --by class --json", user="bob"))
     assert [row["Class"] for row in by_class] == ["outside", "site", None]
     assert by_class[0]["NetworkIn"] + by_class[1]["NetworkIn"] == by_class[2]["NetworkIn"]
     assert by_class[1]["NetworkIn"] >= 15 * MB

@@ -354,6 +354,22 @@ def test_a_doubtful_range_is_refused(text, cause):
         dates.parse(text, NOW)
 
 
+@pytest.mark.parametrize(
+    ("text", "begin"),
+    [
+        ("22:01:38-23:01:38", "2026-12-31 22:01:38"),
+        ("11pm", "2026-12-31 23:00"),
+        ("23:01-00:01", "2026-12-31 23:01"),
+        ("00:03", "2027-01-01 00:03"),
+        ("today 23:00", "2027-01-01 23:00"),
+        ("2027-01-01 23:00", "2027-01-01 23:00"),
+        ("1 hour ago", "2026-12-31 23:01:38"),
+    ],
+)
+def test_a_complaint_read_after_midnight_is_about_the_evening_before(text, begin):
+    assert dates.parse_past(text, datetime(2027, 1, 1, 0, 1, 38)).begin == at(begin)
+
+
 def test_sums_by_any_keys_end_with_a_total(ask):
     def rows(*options, names):
         return [tuple(row[name] for name in (*names, "NetworkIn", "Total")) for row in ask(*options, "--json")]
