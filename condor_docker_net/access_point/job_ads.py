@@ -69,8 +69,10 @@ def live_changes(row: Row, ad: Ad, *, briefly: bool) -> Changes:
         return _differing(wanted, ad)
     if ad.get("DockerNetState") == "final":
         return {}
+    # A run that was declared while its input arrived had no mode or address yet.
+    changes = {} if briefly else _differing({name: row[name] for name in _FACTS if row.get(name)}, ad)
     totals = (name for name in attributes.EDITED if name in row)
-    return {name: row[name] for name in totals if not isinstance(ad.get(name), int) or row[name] > ad[name]}
+    return changes | {name: row[name] for name in totals if not isinstance(ad.get(name), int) or row[name] > ad[name]}
 
 
 def final_changes(runs: Sequence[reports.Run], ad: Ad) -> Changes:

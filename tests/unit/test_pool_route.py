@@ -194,6 +194,18 @@ def test_a_sample_replaces_an_earlier_runs_totals_but_never_lowers_its_own():
     assert job["NetworkIn"] == 70
 
 
+def test_a_run_first_seen_while_its_input_arrives_gets_its_mode_and_address_later():
+    courier = Courier(job := queued(1))
+    follow = editor(courier).follow
+    follow([row(1, NetworkStagedIn=500)])
+    assert (job["DockerNetRunStart"], job.get("NetworkMode")) == (100, None)
+    follow([row(1, NetworkStagedIn=900, NetworkIn=7, NetworkMode="nat", NetworkAddress="198.18.0.3")])
+    assert (job["NetworkIn"], job["NetworkMode"], job["NetworkAddress"]) == (7, "nat", "198.18.0.3")
+    courier.edits.clear()
+    follow([row(1, NetworkStagedIn=900, NetworkIn=8, NetworkMode="nat", NetworkAddress="198.18.0.3")])
+    assert [name for _, name, _ in courier.edits] == ["NetworkIn"]
+
+
 @pytest.mark.parametrize("change", [{"DockerNetState": "final"}, {"JobCurrentStartDate": 300}, {"JobStatus": 5}])
 def test_a_sample_on_its_way_misses_a_run_that_has_just_ended(change):
     courier = Courier(job := queued(1, NetworkIn=1, DockerNetRunStart=100))
