@@ -95,6 +95,27 @@ def test_a_run_that_outlives_the_schedd_is_one_run(pool):
     assert (run["DockerNetRun"], run["ExitCode"]) == (1, 0)
 
 
+def test_final_totals_that_went_to_a_dying_shadow_reach_the_next(pool):
+    """The starter sends each delayed update once, whether or not the shadow lives to store it."""
+    pool.write("/tmp/post.sh", "touch ended; while [ ! -e go ]; do sleep 0.2; done")
+    options = {"should_transfer_files": "no", "my_PostCmd": '"/bin/sh"', "my_PostArguments": '"/tmp/post.sh"'}
+    quiet = "STARTER_INITIAL_UPDATE_INTERVAL = 300\nSTARTER_UPDATE_INTERVAL = 300"
+    with pool.configured(f"{quiet}\nSTARTER_ALLOW_JOB_PRE_AND_POST_CMD = true"):
+        job = pool.submit(get(5 * MB), **options)
+        pool.wait("the job's own PostCmd", lambda: not pool.attempt(f"test -e {job.folder}/ended").returncode)
+        with pool.changed(
+            "pkill -STOP -x condor_shadow", "kill -9 $(pgrep -x condor_schedd) $(pgrep -x condor_shadow)"
+        ):
+            pool.sh(f"touch {job.folder}/go")
+            pool.wait("the last update", lambda: pool.sh("ss -Htnp | awk '/condor_shadow/ && $2 > 500'"))
+            pool.sh("sleep 3")  # condor_master would take 10 s to start a schedd again
+        pool.sh("condor_on -schedd")
+        pool.wait("the schedd", lambda: not pool.attempt("condor_q").returncode)
+        ad = job.succeeded()
+    assert (ad.get("DockerNetState"), ad["NumJobReconnects"]) == ("final", 1)
+    assert_carried(ad["NetworkIn"], 5 * MB)
+
+
 def test_setup_starts_the_ingest_on_a_running_host_and_spares_the_sites_own_epoch_files(pool):
     pool.sh(f"rm {CONFIG_D}/99-condor_docker_net-ap.conf; condor_reconfig; install -d -o condor /tmp/theirs")
     pool.wait("the ingest to stop", lambda: pool.attempt(f"pgrep -f '{INGEST}'").returncode)

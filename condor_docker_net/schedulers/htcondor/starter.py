@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ... import attributes, paths
-from ...core import Part, Runs, Verdict
+from ...core import Part, Runs, Verdict, wait_up_to
 from ...core.parts import AdminHooks, Ports
 from ...kernel import processes
 from ...values import Usage
@@ -21,12 +21,13 @@ from .route import Route
 
 STARTER, STARTD = "condor_starter", "condor_startd"
 _ANSWERS_DURING_OUTPUT_SINCE = (25, 4)  # an earlier starter reads no chirp request while it sends the output
+_LONGEST_PAUSE_SECONDS = 15
 
 
 class Starter(Part):
     name = "htcondor"
     is_lifelong = True
-    _is_due = False
+    _is_due = _is_all_due = False  # of the reports after the final one: any, and a whole one
     _is_watched = False  # this daemon has seen the starter alive
     _sender: asyncio.Task[None] | None = None
     is_entering = False  # the wrapper has not yet become the job
@@ -120,14 +121,29 @@ class Starter(Part):
         """Whether the starter has not yet answered the last report of `publish_soon`."""
         return bool(self._sender and not self._sender.done())
 
+    async def linger(self) -> None:
+        if self.run.state.is_admitted:
+            self.node.tasks.spawn("repeating a job's final report", self._repeat())
+
+    async def _repeat(self) -> None:
+        """Send the final report again while the starter lives, which forgets it even if the shadow never got it."""
+        began = time.monotonic()
+        while True:
+            pause = min(max((time.monotonic() - began) / 4, 1), _LONGEST_PAUSE_SECONDS)
+            if await wait_up_to(pause, self.run.supervisor_gone):
+                return
+            self._is_all_due = True
+            self.publish_soon()
+
     def publish_soon(self) -> None:
-        """After the final report, send the figures of staging again, one report at a time."""
+        """After the final report, send the figures of staging again, or all if that is due; one report at a time."""
 
         async def send() -> None:
             with contextlib.suppress(OSError):  # the starter has ended
                 while self._is_due:
-                    self._is_due = False
-                    await self._publish_staging()
+                    send_one = self.publish if self._is_all_due else self._publish_staging
+                    self._is_due = self._is_all_due = False
+                    await send_one()
 
         self._is_due = True
         if not self.is_deaf:
