@@ -59,12 +59,13 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     pool.run("true", "docker")
     pool.empty()
     before = pool.inventory()
-    began = time.monotonic()
+    began, clock = time.monotonic(), float(pool.sh("date +%s.%N")) - time.time()
     script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
     options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
     options["priority"] = "-$(Process)"  # the two kinds take turns, or the kills would end before Docker's jobs begin
     faults, holds, highest, reached = collections.Counter(), set(), {}, {}
-    starters_killed, memory, kinds = [], [], FAULTS | POOL_FAULTS if count >= LONG else FAULTS
+    starters_killed, outages, memory = [], [], []
+    kinds = FAULTS | POOL_FAULTS if count >= LONG else FAULTS
     with pool.configured(QUICK_RESTARTS + SHARING * (count >= LONG), setup=True):
         clusters = [pool.submit(script, universe, **options)[0] for universe in ("vanilla", "docker")]
         ours = " || ".join(f"ClusterId == {job.cluster}" for job in clusters)
@@ -89,9 +90,12 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                 memory.append((len(queue), daemon[0], int(daemon[1]) * 1024))
             time.sleep(chance.uniform(0.3, 3))
             if plan and pool.attempt(f"pgrep -f '{STARTER}'").stdout:
+                struck = time.time()
                 hit = not pool.attempt(kinds[plan[0]][1]).returncode  # else its target is not back yet
+                if plan[0] == "dockerd":
+                    outages.append((struck + clock, time.time() + clock))
                 if hit and plan[0] in ("starter", "startd"):
-                    starters_killed.append(float(pool.sh("date +%s.%N")))
+                    starters_killed.append(time.time() + clock)
                 faults.update([plan.pop(0)] if hit else [])
         pool.wait_healthy()
         pool.empty()
@@ -107,9 +111,12 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     for key, seen in highest.items():
         counted = [row["network_in"] or 0 for run, row in records.items() if run[: len(key)] == key]
         assert seen <= max(counted, default=0), f"the ad of {key} showed more than the ledger has"
-    failed = [ad for ad in history if ad.get("ExitCode") != 0]
-    # Only a container that died with its dockerd may fail, and it does so without us too.
-    assert all(ad["ClusterId"] == clusters[1].cluster and ad.get("ExitCode") != 1 for ad in failed), failed
+    # The exit code is not enough: HTCondor reports 0 for a container whose start was cut short by dockerd's death.
+    finished = {job.cluster: pool.sh(f"cd {job.folder}; grep -lx done out.*").split() for job in clusters}
+    failed = [ad for ad in history if ad.get("ExitCode") != 0 or f"out.{ad['ProcId']}" not in finished[ad["ClusterId"]]]
+    for ad in failed:  # only a container that died with its dockerd may fail, and it does so without us too
+        assert ad["ClusterId"] == clusters[1].cluster and ad.get("ExitCode") != 1, ad
+        assert any(ad["JobCurrentStartDate"] <= back and down <= ad["CompletionDate"] + 1 for down, back in outages), ad
     assert len(failed) <= 8 * faults["dockerd"], "more than the slots could hold"
     for ad in (ad for ad in history if ad not in failed):
         record = records[max(key for key in records if key[:2] == (ad["ClusterId"], ad["ProcId"]))]
