@@ -156,9 +156,11 @@ USE_PID_NAMESPACES = true"""
 
 @pytest.mark.slow
 def test_an_access_point_without_our_dropin_gets_chirp_attributes(pool):
-    """The starter's half of the drop-in is kept from the schedd and its shadows."""
+    """The drop-in is kept from the schedd and its shadows, and the service that edits idle jobs is off."""
+    no_service = [f"condor_{verb} -daemon CONDOR_QACCT_INGEST" for verb in ("off", "on")]
     text = "JOB_TRANSFORM_NAMES =\nSHADOW.CHIRP_DELAYED_UPDATE_PREFIX = Chirp*"
-    with pool.configured(text, name="zz-after-ours", setup=True):
+    with pool.configured(text, name="zz-after-ours", setup=True), pool.changed(*no_service):
+        pool.wait("the service to stop", lambda: pool.attempt("pgrep -f 'bin/condor_docker_net [i]ngest'").returncode)
         job = pool.submit(get(5 * MB) + PAUSE)
         job.scratch()
         pool.sh(f"condor_vacate_job {job.id}")
