@@ -25,7 +25,7 @@ POOL_FAULTS = {
     "schedd": (1, "pkill -9 -x condor_schedd"),
     "ingest": (2, "pkill -9 -f 'bin/condor_docker_net [i]ngest'"),
 }
-SHARING = "\nDOCKER_NET_NODE_LIMIT = 1000"
+SHARING = "DOCKER_NET_NODE_LIMIT = 1000"
 PAYLOAD = 2 * MB
 QUICK_RESTARTS = "RECONNECT_BACKOFF_CEILING = 2" + "".join(
     f"\nMASTER_{name}_BACKOFF_CONSTANT = 1\nMASTER_{name}_BACKOFF_CEILING = 1"
@@ -66,7 +66,11 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     faults, holds, highest, reached = collections.Counter(), set(), {}, {}
     starters_killed, outages, memory = [], [], []
     kinds = FAULTS | POOL_FAULTS if count >= LONG else FAULTS
-    with pool.configured(QUICK_RESTARTS + SHARING * (count >= LONG), setup=True):
+    with (
+        # These go last: taking the limit away restarts the startd, which after many kills would wait half an hour.
+        pool.configured(QUICK_RESTARTS, setup=True, name="59-restarts"),
+        pool.configured(SHARING * (count >= LONG), setup=True),
+    ):
         clusters = [pool.submit(script, universe, **options)[0] for universe in ("vanilla", "docker")]
         ours = " || ".join(f"ClusterId == {job.cluster}" for job in clusters)
         # One of each first, so that a short run has them all.
