@@ -28,6 +28,7 @@ LIBEXEC = "/usr/libexec/condor_docker_net"
 LEDGER = "/var/lib/condor_docker_net/ledger.sqlite"
 CONFIG_D = "/etc/condor/config.d"
 DAEMON = "bin/condor_docker_net [d]aemon"
+INGEST = "bin/condor_docker_net [i]ngest"
 PORT = 5001
 MB = 10**6
 MiB = 1 << 20

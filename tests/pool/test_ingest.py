@@ -5,12 +5,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from harness import CONFIG_D, MB, PAUSE, assert_carried, get
+from harness import CONFIG_D, INGEST, MB, PAUSE, assert_carried, get
 from test_qacct import qacct, settled
 
 pytestmark = pytest.mark.faults
 
-INGEST = "bin/condor_docker_net [i]ngest"
 SAMPLE = (Path(__file__).parents[1] / "unit/formats/epochs-25/job.runs.1.0.ads").read_text()
 COPIES = """
 import os, sys

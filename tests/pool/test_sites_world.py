@@ -3,6 +3,7 @@
 import pytest
 from harness import (
     CONFIG_D,
+    INGEST,
     LIBEXEC,
     MB,
     PAUSE,
@@ -160,7 +161,7 @@ def test_an_access_point_without_our_dropin_gets_chirp_attributes(pool):
     no_service = [f"condor_{verb} -daemon CONDOR_QACCT_INGEST" for verb in ("off", "on")]
     text = "JOB_TRANSFORM_NAMES =\nSHADOW.CHIRP_DELAYED_UPDATE_PREFIX = Chirp*"
     with pool.configured(text, name="zz-after-ours", setup=True), pool.changed(*no_service):
-        pool.wait("the service to stop", lambda: pool.attempt("pgrep -f 'bin/condor_docker_net [i]ngest'").returncode)
+        pool.wait("the service to stop", lambda: pool.attempt(f"pgrep -f '{INGEST}'").returncode)
         job = pool.submit(get(5 * MB) + PAUSE)
         job.scratch()
         pool.sh(f"condor_vacate_job {job.id}")

@@ -7,7 +7,7 @@ import time
 
 import headers
 import pytest
-from harness import DAEMON, MB, MiB, assert_carried, get, write_direct
+from harness import DAEMON, INGEST, MB, MiB, assert_carried, get, write_direct
 from jobs import COMPLETED, HELD, Job
 
 # Not the one that a starting startd asks what it can do: without that answer it matches no job, with or without us.
@@ -23,7 +23,7 @@ LONG = 100
 POOL_FAULTS = {
     "collector": (1, "pkill -9 -x condor_collecto"),
     "schedd": (1, "pkill -9 -x condor_schedd"),
-    "ingest": (2, "pkill -9 -f 'bin/condor_docker_net [i]ngest'"),
+    "ingest": (2, f"pkill -9 -f '{INGEST}'"),
 }
 SHARING = "DOCKER_NET_NODE_LIMIT = 1000"
 PAYLOAD = 2 * MB
