@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 import pytest
 from test_pool_route import row
-from test_reporting import connection
+from test_whois_logic import connection
 
 from condor_docker_net import paths
 from condor_docker_net.accounting import connections, log_copy, whois
