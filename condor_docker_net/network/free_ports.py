@@ -2,7 +2,8 @@
 
 Each namespace picks free ports by itself, so among many jobs some would listen on the same. A job therefore has a
 block of the node's ephemeral ports. Its namespace keeps the block from its own choices, and an eBPF program on its
-cgroup hands the block out, port by port, to sockets that bind to port 0. After that the kernel chooses as usual.
+cgroup hands the block out, port by port, to sockets that bind to port 0. After that the kernel chooses as usual, and
+so it does when the turn comes to a port that the job has taken by number.
 """
 
 import os
@@ -25,6 +26,7 @@ BPF_CGROUP_INET4_BIND, BPF_CGROUP_INET6_BIND = 8, 9
 BPF_FUNC_GET_NETNS_COOKIE = 122
 SO_NETNS_COOKIE = 71
 _USER_PORT = 24  # its offset in struct bpf_sock_addr
+_COUNT_BYTES = 8
 _RESERVED = f"{sysctls.ROOT}/ipv4/ip_local_reserved_ports"
 
 
@@ -49,30 +51,41 @@ def hand_out(start: int, namespace: Path, cgroup: Path) -> None:
             cookie = inside.getsockopt(socket.SOL_SOCKET, SO_NETNS_COOKIE, 8)
             reserved = Path(_RESERVED).read_text().strip()
             Path(_RESERVED).write_text(f"{reserved},{start}-{start + BLOCK - 1}".lstrip(","))
-        with closing(bpf.new_array(8)) as count, opened(cgroup, os.O_RDONLY | os.O_DIRECTORY) as target:
+        with closing(bpf.new_array(_COUNT_BYTES + BLOCK)) as state, opened(cgroup, os.O_DIRECTORY) as target:
             for hook in (BPF_CGROUP_INET4_BIND, BPF_CGROUP_INET6_BIND):
-                with closing(bpf.load(BPF_PROG_TYPE_CGROUP_SOCK_ADDR, _program(start, cookie, count), hook)) as program:
+                with closing(bpf.load(BPF_PROG_TYPE_CGROUP_SOCK_ADDR, _program(start, cookie, state), hook)) as program:
                     bpf.attach(target, program, hook)
 
 
-def _program(start: int, cookie: bytes, count: int) -> bytes:
+def _program(start: int, cookie: bytes, state: int) -> bytes:
+    """Return the program. Its `state` is a count of the binds to port 0, and a mark for each port that is taken."""
     low, high = struct.unpack("<ii", cookie)
     return b"".join(
         [
             instruction(0xBF, 6, 1),  # r6 = the request
-            instruction(0x61, 2, 6, _USER_PORT),  # r2 = its port
-            instruction(0x55, 2, offset=14),  # if r2 != 0: goto exit
             instruction(0x85, value=BPF_FUNC_GET_NETNS_COOKIE),  # r0 = the socket's namespace
             instruction(0x18, 2, value=low),  # r2 = the job's,
             instruction(0, value=high),  # which takes two slots
-            instruction(0x5D, 0, 2, offset=10),  # if r0 != r2: goto exit
-            instruction(0x18, 3, bpf.BPF_PSEUDO_MAP_VALUE, value=count),  # r3 = &count
+            instruction(0x5D, 0, 2, offset=22),  # if r0 != r2: goto exit
+            instruction(0x18, 3, bpf.BPF_PSEUDO_MAP_VALUE, value=state),  # r3 = &state
             instruction(0),
-            instruction(0xB7, 2, value=1),  # r2 = 1
+            instruction(0x61, 2, 6, _USER_PORT),  # r2 = the request's port
+            instruction(0x15, 2, offset=6),  # if r2 == 0: goto choose
+            instruction(0xDC, 2, value=16),  # r2 = ntohs(r2)
+            instruction(0x17, 2, value=start),  # r2 -= start
+            instruction(0x35, 2, offset=15, value=BLOCK),  # if r2 >= BLOCK: goto exit
+            instruction(0x0F, 3, 2),  # r3 += r2
+            instruction(0x72, 3, offset=_COUNT_BYTES, value=1),  # mark that port
+            instruction(0x05, offset=12),  # goto exit
+            instruction(0xB7, 2, value=1),  # choose: r2 = 1
             instruction(0xDB, 3, 2, value=1),  # r2 = atomic_fetch_add(r3, r2)
-            instruction(0x35, 2, offset=5, value=BLOCK),  # if r2 >= BLOCK: goto exit
+            instruction(0x35, 2, offset=9, value=BLOCK),  # if r2 >= BLOCK: goto exit
             instruction(0x27, 2, value=_STRIDE),  # r2 *= _STRIDE
             instruction(0x97, 2, value=BLOCK),  # r2 %= BLOCK
+            instruction(0x35, 2, offset=6, value=BLOCK),  # never taken, but the verifier cannot bound a remainder
+            instruction(0x0F, 3, 2),  # r3 += r2
+            instruction(0x71, 4, 3, _COUNT_BYTES),  # r4 = that port's mark
+            instruction(0x55, 4, offset=3),  # if r4 != 0: goto exit
             instruction(0x07, 2, value=start),  # r2 += start
             instruction(0xDC, 2, value=16),  # r2 = htons(r2)
             instruction(0x63, 6, 2, _USER_PORT),  # the request's port = r2

@@ -89,7 +89,14 @@ class Job:
             f"if grep -qx 'ClusterId = {self.cluster}' .job.ad && grep -qx 'ProcId = {self.proc}' .job.ad; "
             "then pwd; fi; done"
         )
-        return self.pool.wait(f"job {self.id} to pause", lambda: self.pool.attempt(search).stdout.strip())
+
+        def probe():
+            found = self.pool.attempt(search).stdout.strip()
+            end = f"grep -q '^005 (0*{self.cluster}[.]0*{self.proc}[.]' {self.folder}/log"
+            assert found or self.pool.attempt(end).returncode, f"ended before it paused: {self}"
+            return found
+
+        return self.pool.wait(f"job {self.id} to pause", probe)
 
     def resume(self):
         self.pool.sh(f"rm {self.scratch()}/paused")

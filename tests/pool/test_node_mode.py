@@ -164,6 +164,25 @@ ports = [listen("tcp") for _ in range(300)]"""
     assert (count, "NetworkRefusedConnections" in ad) == (300, False)
 
 
+def test_a_free_port_is_never_one_that_the_job_has_taken_by_number(pool):
+    take = """
+first = int(open("/proc/sys/net/ipv4/ip_local_reserved_ports").read().split("-")[0])
+taken = [listen(kind, first + offset, at) for kind, offset, at in [("tcp", 0, "::"), ("tcp", 99, "0.0.0.0")]]
+free = [listen("tcp") for _ in range(100)]"""
+    (first, taken, free), _ = in_job(pool, "[first, taken, free]", take)
+    assert sorted(port for port in taken + free if first <= port < first + 100) == list(range(first, first + 100))
+
+
+def test_a_free_port_is_never_one_that_we_relay_into_the_job(pool):
+    """As we do chirp's, which is ephemeral. Here every block that the node does not reserve has such a port."""
+    first, last = map(int, pool.sh("sysctl -n net.ipv4.ip_local_port_range").split())
+    ports = [str(port) for port in range(first, last, 100)]
+    reserve = "sysctl net.ipv4.ip_local_reserved_ports="
+    relayed = pool.configured(f"DOCKER_NET_LOOPBACK_PORTS = {' '.join(ports[:8])}")
+    with relayed, pool.changed(reserve + ",".join(ports[8:]), reserve + "' '"):
+        assert in_job(pool, "len({listen('tcp') for _ in range(100)})")[0] == 100
+
+
 @pytest.mark.faults
 def test_known_ports_outlast_the_daemon_and_a_flushed_firewall_and_leave_nothing_behind(pool):
     pool.wait("the last job's table to go", lambda: "_ports" not in pool.sh("nft list tables"))

@@ -49,6 +49,7 @@ class Listeners(Part):
         in_use = {port for _, port in await asyncio.to_thread(listeners.bound, None)}
         parts = self._steering.parts.values()
         in_use.update(port for each in parts for _, port in each.record.ports)
+        in_use.update(self.run.spec.loopback_ports, (port for _, port in self.run.spec.scheduler_ports))  # our relays'
         self.record.block = free_ports.choose({each.record.block or 0 for each in parts}, in_use)
         self.record.has_begun = True
         self.run.save()
