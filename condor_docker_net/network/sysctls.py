@@ -9,6 +9,7 @@ import io
 import json
 import os
 import stat
+import threading
 import time
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -24,10 +25,13 @@ _READ_AND_WRITTEN = stat.S_IROTH | stat.S_IWUSR  # leaves out secret keys, which
 _SHORT, _LONG = 1 << 10, 1 << 18  # bytes; only a list of ports can be long
 
 _defaults: dict[str, str | None] = {}
+_reading = threading.Lock()
 
 
 def inherit(namespace: Path) -> None:
-    wanted = {path: value for path, file in _nodes_files(int(time.monotonic() / 60)).items() if (value := _read(file))}
+    with _reading:  # or each thread of a burst would open all the files anew
+        files = _nodes_files(int(time.monotonic() / 60))
+        wanted = {path: value for path, file in files.items() if (value := _read(file))}
     with namespaces.inside(namespace):
         _defaults.update({path: read_small(path) for path in wanted.keys() - _defaults.keys()})
         differing = [path for path, value in wanted.items() if _defaults[path] not in (None, value)]
