@@ -8,8 +8,9 @@ import os
 import shutil
 import sqlite3
 import time
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,12 @@ from .ledger import Ledger
 INDEX = "connections"  # a block's file has this name, a dot and its number
 VERSION = 1
 _HEARTBEAT_SECONDS = 60
+_IN_BLOCK = "connections.id BETWEEN :first AND :last"
+_ROWS = (
+    "SELECT run_id, opened, forgotten, bytes_in, bytes_out, protocol, inbound, hex(job_address), job_port, "
+    "hex(address), port, hex(remote_address), remote_port "
+    f"FROM connections JOIN runs ON runs.id = run WHERE {_IN_BLOCK} ORDER BY opened"
+)
 
 
 @dataclass(frozen=True)
@@ -74,9 +81,7 @@ def update(folder: Path, owner: int, log: Log, ledger: Ledger, classes: Mapping[
             if known and number not in marked and ended.keys().isdisjoint(known.running):
                 new.blocks[number] = known
             else:
-                limits = {"first": number * BLOCK, "last": (number + 1) * BLOCK - 1}
-                own = list(connections.select(database, "connections.id BETWEEN :first AND :last", limits))
-                new.blocks[number] = _write_block(folder / f"{INDEX}.{number}", owner, own, ledger)
+                new.blocks[number] = _write_block(folder / f"{INDEX}.{number}", owner, database, number, ledger)
     if new != old or abs(now - old.written) >= _HEARTBEAT_SECONDS:
         _write(folder / INDEX, owner, cattrs.unstructure(new))
         for path in folder.glob(f"{INDEX}.*"):
@@ -94,21 +99,24 @@ def remove(folder: Path) -> None:
 def _write(path: Path, owner: int, value: object) -> None:
     with replacing(path, 0o400) as file:
         os.fchown(file.fileno(), owner, -1)
-        file.write(packing.pack(value))
+        file.write(packing.pack(value, zlib.Z_BEST_SPEED))
 
 
-def _write_block(path: Path, owner: int, own: Sequence[Connection], ledger: Ledger) -> Block:
-    jobs = {one.run_id: one.job for one in own}
+def _write_block(path: Path, owner: int, database: sqlite3.Connection, number: int, ledger: Ledger) -> Block:
+    """Copy one block. A busy node does so every few seconds, so the rows go from SQLite to JSON as they are."""
+    limits = {"first": number * BLOCK, "last": (number + 1) * BLOCK - 1}
+    rows = database.execute(_ROWS, limits).fetchall()
+    ours = f"connections.id IN (SELECT min(id) FROM connections WHERE {_IN_BLOCK} GROUP BY run)"
+    jobs = {one.run_id: [*vars(one.job).values()] for one in connections.select(database, ours, limits)}
     ends = ledger.ends(jobs)
-    rows = [
-        [one.run_id, one.opened, one.forgotten, *one.counts, *(x.hex() if type(x) is bytes else x for x in one.ends)]
-        for one in own
-    ]
-    _write(path, owner, {"jobs": {run_id: astuple(job) for run_id, job in jobs.items()}, "ends": ends, "rows": rows})
-    untils = [one.forgotten or int(whois.cut_off(one, ends) or -1) + 1 for one in own]
-    return Block(
-        own[0].opened if own else 0, max(untils, default=1) if all(untils) else None, sorted(jobs.keys() - ends)
-    )
+    _write(path, owner, {"jobs": jobs, "ends": ends, "rows": rows})
+    span = f"SELECT ifnull(min(opened), 0), ifnull(max(forgotten), 1) FROM connections WHERE {_IN_BLOCK}"
+    since, until = database.execute(span, limits).fetchone()
+    for one in connections.select(database, f"{_IN_BLOCK} AND forgotten IS NULL", limits):
+        if (end := whois.cut_off(one, ends)) is None:
+            return Block(since, None, sorted(jobs.keys() - ends))
+        until = max(until, int(end) + 1)
+    return Block(since, until, sorted(jobs.keys() - ends))
 
 
 def matches(content: bytes, question: Question) -> list[whois.Match]:

@@ -7,8 +7,8 @@ from typing import Any
 MAX_BYTES = 16 << 20  # unpacked
 
 
-def pack(value: object) -> bytes:
-    return zlib.compress(json.dumps(value, separators=(",", ":")).encode())
+def pack(value: object, level: int = zlib.Z_DEFAULT_COMPRESSION) -> bytes:
+    return zlib.compress(json.dumps(value, separators=(",", ":")).encode(), level)
 
 
 def unpack(packed: bytes) -> Any:
