@@ -25,6 +25,13 @@ POOL_FAULTS = {
     "schedd": (1, "pkill -9 -x condor_schedd"),
     "ingest": (2, f"pkill -9 -f '{INGEST}'"),
 }
+# After a failed pull, as when dockerd has just died, a starter asks once for a hold and then waits to be stopped. If
+# the schedd dies before it has noted the hold, the starter waits for ever, with or without us, and ignores a vacate.
+END_STRANDED = f"""for pid in $(pgrep --older 60 -f '{STARTER}'); do
+    if tail -n 30 /var/log/condor/StarterLog.slot* | grep -q "(pid:$pid) Cannot pull image"; then
+        kill -9 $pid && echo $pid
+    fi
+done"""
 SHARING = "DOCKER_NET_NODE_LIMIT = 1000"
 PAYLOAD = 2 * MB
 QUICK_RESTARTS = "RECONNECT_BACKOFF_CEILING = 2" + "".join(
@@ -64,7 +71,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
     options["priority"] = "-$(Process)"  # the two kinds take turns, or the kills would end before Docker's jobs begin
     faults, holds, highest, reached = collections.Counter(), set(), {}, {}
-    starters_killed, outages, memory = [], [], []
+    starters_killed, outages, memory, stranded = [], [], [], set()
     kinds = FAULTS | POOL_FAULTS if count >= LONG else FAULTS
     with (
         # These go last: taking the limit away restarts the startd, which after many kills would wait half an hour.
@@ -92,6 +99,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                     pool.attempt(f"condor_release {key[0]}.{key[1]}")
             if daemon := pool.attempt(f"ps -o pid=,rss= -p $(pgrep -of '{DAEMON}')").stdout.split():
                 memory.append((len(queue), daemon[0], int(daemon[1]) * 1024))
+            stranded.update(pool.attempt(END_STRANDED).stdout.split())
             time.sleep(chance.uniform(0.3, 3))
             if plan and pool.attempt(f"pgrep -f '{STARTER}'").stdout:
                 struck = time.time()
@@ -141,6 +149,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     print(
         f"soak: seed {seed}, {len(history)} jobs in {time.monotonic() - began:.0f} s, kills {dict(faults)}, "
         f"{len(rows)} records, {final} final in the ad, {len(failed)} died with dockerd, {len(holds)} held by HTCondor",
+        f"{len(stranded)} starters that HTCondor stranded after a failed pull",
         f"the daemon's memory: {halfway / MB:.1f} MB, and {at_end / MB:.1f} MB after its last {between} jobs",
         *sorted({reason for _, reason in holds}),
         sep="\n",
