@@ -70,7 +70,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
     script = get(PAYLOAD // 2) + write_direct(2) + 'sleep "$1"\n' + get(PAYLOAD // 2) + "echo done"
     options = {"arguments": "$INT(Pause)", "Pause": "$(Process) % 4", "job_lease_duration": 20, "count": count // 2}
     options["priority"] = "-$(Process)"  # the two kinds take turns, or the kills would end before Docker's jobs begin
-    faults, holds, highest, reached = collections.Counter(), set(), {}, {}
+    faults, holds, highest, last, reached = collections.Counter(), set(), {}, {}, {}
     starters_killed, outages, memory, stranded = [], [], [], set()
     kinds = FAULTS | POOL_FAULTS if count >= LONG else FAULTS
     with (
@@ -91,7 +91,8 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                 # Edits arrive one by one. Until the last, which declares the run, a total may be that of any run.
                 if ad.get("DockerNetRunStart") == ad.get("JobCurrentStartDate"):
                     key += (ad.get("DockerNetRun"),)
-                    assert shown >= highest.get(key, 0), f"the total of {key} fell"
+                    assert shown >= last.get(key, 0), f"the total of {key} fell"
+                    last[key] = shown
                 highest[key] = max(shown, highest.get(key, 0))
                 if ad["JobStatus"] == HELD:  # HTCondor holds a Docker job whose dockerd died, with or without us
                     assert key[0] == clusters[1].cluster and "docker_net" not in ad["HoldReason"], ad
@@ -106,6 +107,8 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                 hit = not pool.attempt(kinds[plan[0]][1]).returncode  # else its target is not back yet
                 if plan[0] == "dockerd":
                     outages.append((struck + clock, time.time() + clock))
+                if hit and plan[0] == "schedd":  # which loses its last 5 s of updates, to HTCondor's attributes too
+                    last.clear()
                 if hit and plan[0] in ("starter", "startd"):
                     starters_killed.append(time.time() + clock)
                 faults.update([plan.pop(0)] if hit else [])
