@@ -1,6 +1,5 @@
 """The verbs that concern no single run: the launcher's, which runs a hook's plan, and the startd cron job's."""
 
-import functools
 import os
 import re
 from collections.abc import Mapping
@@ -21,7 +20,10 @@ _FOR_HOOKS = re.compile(
     + r"|DOCKER|DOCKER_NET_(ON_FAILURE|OPT_IN|ENABLE|ENFORCE|STAGING)|CHIRP_DELAYED_UPDATE_PREFIX"
     r"|STARTER_(DEFAULT_)?JOB_HOOK_KEYWORD|\w+_HOOK_(PREPARE_JOB|UPDATE_JOB_INFO|JOB_EXIT)\w*"
 )
-_used_slots: set[str] = set()
+_Sample = tuple[Any, ...]
+# Each slot that has had a job, with its latest sample and that sample's lines. The cron job asks more often than
+# jobs are sampled.
+_shown: dict[str, tuple[_Sample, str]] = {}
 
 
 def _site_knobs(node: Node) -> list[bytes]:
@@ -80,21 +82,19 @@ def _lines(values: Mapping[str, attributes.Value]) -> str:
     return "".join(f"{name} = {ads.expression(value)}\n" for name, value in values.items())
 
 
-@functools.lru_cache(maxsize=4096)  # the cron job asks more often than jobs are sampled
-def _slot_lines(*sample: Any) -> str:
-    return _lines(attributes.for_slot_ad(*sample))
-
-
 async def slots(core: Core, peer: Peer) -> Reply:
     """Reply with the node's rates, and then each slot's name and attributes."""
     states = [run.state for run in core.running() if run.state.sampled]
     ways = [sum(state.rates[direction] for state in states if state.rates) for direction in (0, 1)]
     sums = {"Total" + name: value for name, value in zip(attributes.RATES, (*ways, sum(ways)), strict=True)}
+    samples = {each.spec.job.slot: (each.spec.job, each.usage, each.rates, each.sampled) for each in states}
     # The startd keeps an attribute until it is overwritten, so a slot whose job has gone gets blanks.
-    shown = dict.fromkeys(_used_slots, _lines(dict.fromkeys(each.name for each in attributes.SLOT)))
-    shown |= {each.spec.job.slot: _slot_lines(each.spec.job, each.usage, each.rates, each.sampled) for each in states}
-    _used_slots.update(shown)
-    return reply(_lines(sums), *(text for pair in shown.items() for text in pair))
+    blanks = _lines(dict.fromkeys(each.name for each in attributes.SLOT))
+    _shown.update(dict.fromkeys(_shown.keys() - samples.keys(), ((), blanks)))
+    for slot, sample in samples.items():
+        if slot not in _shown or _shown[slot][0] != sample:
+            _shown[slot] = sample, _lines(attributes.for_slot_ad(*sample))
+    return reply(_lines(sums), *(text for slot, (_, lines) in _shown.items() for text in (slot, lines)))
 
 
 VERBS: Verbs = {"site": (site, 0), "machine": (machine, 0), "slots": (slots, 0)}
