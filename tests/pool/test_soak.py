@@ -12,9 +12,12 @@ from jobs import COMPLETED, HELD, Job
 
 # Not the one that a starting startd asks what it can do: without that answer it matches no job, with or without us.
 STARTER = "^condor_starter -f "
+# Nor the fork of a starter that transfers files. If that is killed just after the input has arrived, HTCondor runs the
+# job and returns none of its output, with or without us.
+KILL_STARTER = f"pkill -9 -n -P $(pgrep -ox condor_startd) -f '{STARTER}'"
 FAULTS = {
     "daemon": (10, f"pkill -9 -of '{DAEMON}'"),
-    "starter": (6, f"pkill -9 -nf '{STARTER}'"),
+    "starter": (6, KILL_STARTER),
     "dockerd": (1, "pkill -9 -x dockerd; sandbox-service start docker"),
     "startd": (1, "pkill -9 -x condor_startd"),
 }
