@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import gc
 import os
 import resource
 import signal
@@ -48,9 +49,9 @@ def run(log_file: Path | None) -> None:
     namespaces.make_pinboard(paths.NAMESPACES)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    libc(
-        "mallopt", M_ARENA_MAX, 1
-    )  # or each thread of a burst keeps a heap of its own; Python runs one at a time anyway
+    # Or each thread of a burst keeps a heap of its own; Python runs one at a time anyway.
+    libc("mallopt", M_ARENA_MAX, 1)
+    gc.freeze()  # what the imports have made is there for good, so upkeep's collections need not look at it
     log.info("condor_docker_net %s starts", __version__)
     inherited = _inherited_sockets()
     modes = {paths.SOCKET: 0o666, paths.DRIVER_SOCKET: 0o600, paths.PROXY_SOCKET: 0o666}

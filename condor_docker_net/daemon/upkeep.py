@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -40,7 +41,7 @@ def start(core: Core) -> None:
     keep("probing the way in", network.look_for_better_way, _TICK)
     keep("retrying the configuration", partial(_retry_configuration, core), _TICK)
     keep("sweeping", partial(_sweep, core), _SLOW_SECONDS)
-    keep("returning free memory", partial(asyncio.to_thread, libc, "malloc_trim", 0), _SLOW_SECONDS)
+    keep("returning free memory", _return_memory, _SLOW_SECONDS)
     keep("checking the devices", partial(_check_devices, core), 0)
     keep("cleaning up after a reboot", partial(_settle_duties, core, orphans), _SLOW_SECONDS / 3)
     keep("writing the ledger", core.recorder.keep_writing)
@@ -105,6 +106,12 @@ async def _sweep(core: Core) -> None:
             await asyncio.to_thread(remove)
         except (Error, OSError) as error:
             log.warning("%s", error)
+
+
+async def _return_memory() -> None:
+    """A run and its parts refer to each other, and Python would let hundreds of ended runs pile up before it looked."""
+    gc.collect()
+    await asyncio.to_thread(libc, "malloc_trim", 0)
 
 
 async def _check_devices(core: Core) -> None:
