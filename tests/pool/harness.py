@@ -346,6 +346,13 @@ class Pool:
             self.attempt("condor_rm -all")
             self.wait("an empty pool", lambda: not self.sh(left))
 
+    def forget_dead_slots(self):
+        """The collector keeps the ads of a killed startd's dynamic slots for 15 minutes, where later tests see them."""
+        dead = f"DaemonStartTime < {self.machine()['DaemonStartTime']}"
+        query = f'MyType = "Query"\nTargetType = "Machine"\nRequirements = {dead}\n'
+        self.sh("condor_advertise INVALIDATE_STARTD_ADS -", stdin=query.encode())
+        self.wait("the dead slots to go", lambda: not self.sh(f"condor_status -constraint '{dead}' -af Name"))
+
     def inventory(self):
         """Waits for the daemon's next check of the firewall, if that still names a bridge that a test has removed."""
 

@@ -131,6 +131,7 @@ def test_when_the_startd_is_killed_each_run_has_its_record(tidy_pool):
     for job in jobs:
         assert_carried(job.records()[0]["network_in"], 5 * MB)
     pool.wait("a new startd", lambda: pool.machine().get("DaemonStartTime", old) != old)
+    pool.forget_dead_slots()
 
 
 def test_when_dockerd_is_killed_each_run_has_its_record(tidy_pool):

@@ -117,6 +117,7 @@ def test_crashes_lose_nothing(pool, pytestconfig):
                 faults.update([plan.pop(0)] if hit else [])
         pool.wait_healthy()
         pool.empty()
+        pool.forget_dead_slots()
 
     assert set(faults) == set(kinds), "the jobs ended before each fault had struck"
     history = pool.ads(f"condor_history -constraint '{ours}'")

@@ -42,8 +42,10 @@ def test_top_ranks_jobs_by_rate_and_their_metrics_go_when_they_end(pool, tmp_pat
         return {(one.name.removeprefix("condor_docker_net_"), one.labels.get("job_id")): one for one in samples}
 
     def top(options):
+        """The rows, once only the busy job receives. At first only the quiet one may have a rate, from its download."""
         rows = json.loads(pool.sh(f"condor_docker_net top {options} --json", user="bob"))
-        return rows if len(rows) == 2 and rows[0]["NetworkInRate"] and not rows[1]["NetworkInRate"] else None
+        rates = {row["DockerNetJob"]: row["NetworkInRate"] for row in rows}
+        return rows if rates.get(busy.id) and rates.get(quiet.id) == 0 else None
 
     quiet = pool.submit(get(20 * MB) + PAUSE, my_AcctGroup='"a\\"b"')
     busy = pool.submit(f"while :; do {get(MB // 4)} sleep 0.2; done", "docker", user="bob")

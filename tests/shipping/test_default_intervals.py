@@ -134,7 +134,8 @@ def test_condor_q_top_and_whois_follow_running_jobs(hosts, losses):
 
 def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
     ep, ap = hosts
-    once = {"periodic_hold": "NumShadowStarts > 0 && JobStatus == 1"}
+    # Not NumShadowStarts: HTCondor 23 may give a job the claim of a held one, whose slot then refuses to start it.
+    once = {"requirements": "NumJobStarts == 0", "periodic_hold": "NumJobStarts > 0 && JobStatus == 1"}
     restart = "test -e saved || { : >saved; " + get(2 * MB) + "exit 85; }\n"
     checkpoint = {"checkpoint_exit_code": 85, "transfer_checkpoint_files": "saved"}
     jobs = {
