@@ -87,12 +87,12 @@ def pool_warnings(host):
     return " ".join(each["text"] for each in findings if each["check"] == "pool" and each["level"] != "ok")
 
 
-def accounted(ap, job, source="node"):
-    """The job's runs in the access point's ledger, once that source has told of the first."""
+def accounted(ap, job, source="node", which=0):
+    """The job's runs in the access point's ledger, once that source has told of the one with that index."""
 
     def probe():
         runs = headers.loads(ap.attempt(f"condor_qacct -j {job.id} --json", user="bob").stdout or "[]")
-        return runs if runs and source in runs[0]["DockerNetSource"] else None
+        return runs if runs and source in runs[which]["DockerNetSource"] else None
 
     return ap.wait(f"job {job.id} in the ledger", probe)
 

@@ -153,7 +153,8 @@ def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
         assert (ad["DockerNetState"], ad["CumulativeNetworkIn"]) == ("final", ad["NetworkIn"])
         assert ad["BlockWriteBytes"] == ad["BlkioWriteBytes"] >= 5 * MiB
         assert ad["NetworkInputMb"] == pytest.approx(ad["NetworkIn"] / MB)
-        (run,) = accounted(ap, job)
+        *refused, run = accounted(ap, job, which=-1)
+        assert all(each["NetworkIn"] is None and "did not start" in each["DockerNetGaps"] for each in refused)
         assert [run[name] for name in TOTALS] == [ad[name] for name in TOTALS]
     by_class = json.loads(ap.sh("condor_qacct --by class --json", user="bob"))
     assert [row["Class"] for row in by_class] == ["outside", "site", None]
@@ -166,7 +167,8 @@ def test_final_totals_follow_endings_after_which_htcondor_sends_none(hosts):
     }
     assert all(line["Day"].startswith(line["Month"] + "-") for line in lines)
     runs = json.loads(ap.sh("condor_qacct -o alice -j --json", user="bob"))
-    assert sum(int(line["NetworkIn"]) for line in lines) == int(total["NetworkIn"]) == sum(r["NetworkIn"] for r in runs)
+    received = sum(run["NetworkIn"] or 0 for run in runs)
+    assert sum(int(line["NetworkIn"] or 0) for line in lines) == int(total["NetworkIn"]) == received
     assert len(re.findall(r"^(alice|total) ", ap.sh(every_key, user="bob"), re.M | re.I)) == len(lines) + 1
 
 
