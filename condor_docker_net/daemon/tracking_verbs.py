@@ -114,7 +114,8 @@ def _way_in(run: Run, peer: Peer) -> bytes | None:
     if run.part(Namespace).identity:
         if peer.uid == 0 or run.spec.has_user_namespace:
             return protocol.OK
-        if run.node.shared(NodeNetwork).way_in.helper_works and paths.ENTER_HELPER.exists():
+        # The helper is kept only for runs that started with it. For any other, it could go before the command's exec.
+        if run.spec.privileged and run.node.shared(NodeNetwork).way_in.helper_works and paths.ENTER_HELPER.exists():
             return protocol.HELPER
     if peer.uid != 0 and run.spec.restrictions:
         raise Error(f"a user's command needs the privileged way in to come under the network policy of {run}")

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 from harness import MB, PAUSE, MiB, assert_carried, get, python, spike, write_direct
+from ways import way_in
 
 # One second of CPU. `ulimit -t` goes by sampled ticks, which on a busy machine can be a tenth off.
 BURN = f"sh -c 'while read {'x ' * 13}u s x </proc/self/stat && test $((u + s)) -lt 100; do :; done'\n"
@@ -68,6 +69,24 @@ def test_a_tracked_command_runs_in_the_job_and_ends_with_it(pool, either_way_in)
     assert_charged(pool, second.succeeded(), 2)
     assert not is_alive(pool, pid)
     assert json.loads(first.records()[0]["details"])["AdoptedCpuSeconds"] >= 0.9
+
+
+def test_a_command_takes_the_way_in_with_which_its_job_started(pool):
+    """Under `user`, the file with the capability stays only for earlier jobs, and can go at any moment after them."""
+
+    def network_of(job, user):
+        return pool.sh(f"{TRACK} -j {job.id} -- readlink /proc/self/ns/net", user=user)
+
+    earlier = pool.submit(PAUSE, "docker", user="bob")
+    earlier.scratch()
+    with way_in(pool, "user"):
+        later = pool.submit(PAUSE, "docker", user="bob")
+        later.scratch()
+        nodes = pool.sh("readlink /proc/self/ns/net")
+        assert network_of(earlier, "bob") == network_of(earlier, "root") != nodes
+        assert network_of(later, "bob") == nodes != network_of(later, "root")
+        earlier.resume(), later.resume()
+        earlier.succeeded(), later.succeeded()
 
 
 @pytest.mark.core
