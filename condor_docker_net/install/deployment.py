@@ -60,6 +60,7 @@ def pending_files(planned: list[File]) -> Iterator[str]:
 
 
 def pending_for_daemon(this: Host) -> Iterator[str]:
+    yield from (f"reload {each.name}" for each in neighbours.due())
     if this.has_systemd:
         if _hiding_units(this):
             yield "change over to the package's units"
@@ -108,7 +109,7 @@ def _compile(this: Host, replaced: bytes | None) -> None:
 
 
 def start_daemon(this: Host, changed: list[File]) -> Iterator[str]:
-    yield from neighbours.reload([file.path for file in changed])
+    yield from neighbours.reload([file.path for file in changed] + [each.path for each in neighbours.due()])
     if this.has_systemd:
         if own := _hiding_units(this):
             for path in own:

@@ -1,16 +1,17 @@
 """The files through which we tell other programs on a node about jobs' links, and how each program takes them up."""
 
-import contextlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .. import paths
 from ..errors import Error
 from ..kernel.system import run_program
 from ..network.links import OUR_PREFIXES, PREFIX
 
 _SECONDS = 900
 _MODULE = Path("/usr/share/selinux/packages/condor_docker_net.cil")
+_DUE = paths.LIBEXEC / "reload-due"  # holds an empty file for each neighbour that has yet to read ours
 
 
 @dataclass(frozen=True)
@@ -80,14 +81,32 @@ def present() -> tuple[Neighbour, ...]:
     return tuple(each for each in ALL if (each.sign or each.path.parent).exists())
 
 
+def due() -> list[Neighbour]:
+    """Return those whose last reload failed or was cut short."""
+    return [each for each in ALL if (_DUE / each.name).exists()]
+
+
 def reload(changed: Collection[Path]) -> Iterator[str]:
     """Have each running program whose file is among the paths read it, or notice that it has gone."""
     for each in (each for each in ALL if each.path in changed):
-        with contextlib.suppress(Error):
-            run_program(*each.is_running)
-            command = each.reload if each.path.exists() else each.unload or each.reload
-            try:
+        mark, command = _DUE / each.name, each.unload or each.reload
+        if each.path.exists():
+            command = each.reload
+            _DUE.mkdir(exist_ok=True)
+            mark.touch()
+        try:
+            if _is_running(each):
                 run_program(*command, timeout=_SECONDS)
                 yield f"reloaded {each.name}"
-            except Error as error:
-                yield f"warning: {each.name} has not taken up our change; run `{' '.join(command)}` ({error})"
+        except Error as error:
+            yield f"warning: {each.name} has not taken up our change; run `{' '.join(command)}` ({error})"
+        else:
+            mark.unlink(missing_ok=True)
+
+
+def _is_running(neighbour: Neighbour) -> bool:
+    try:
+        run_program(*neighbour.is_running)
+    except Error:
+        return False
+    return True

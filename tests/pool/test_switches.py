@@ -113,6 +113,25 @@ def test_check_changes_nothing_and_says_whether_setup_would(pool):
         pool.sh("condor_docker_net setup --check")
 
 
+@pytest.mark.parametrize("mishap", ["exit 1", "kill -9 $PPID"], ids=["failed", "cut short"])
+def test_setup_repeats_a_neighbours_reload_until_it_has_worked(pool, mishap):
+    if pool.kind == "like-el":
+        pytest.skip("a script stands in for semodule, and the test would delete the real SELinux's files")
+    semodule, works = "/usr/local/bin/semodule", 'test "$1" = --list || echo "$1" >>/tmp/semodule-calls'
+    made = f"/etc/selinux/config /usr/share/selinux/packages/condor_docker_net.cil {semodule} /tmp/semodule-calls"
+    with pool.changed("mkdir -p /etc/selinux; touch /etc/selinux/config", f"rm -f {made}; condor_docker_net setup"):
+        pool.write(semodule, f'#!/bin/sh\ntest "$1" = --list || {mishap}\n', "755")
+        told = pool.attempt("condor_docker_net setup").stdout
+        assert ("SELinux has not taken up our change" in told) == (mishap == "exit 1")
+        pool.write(semodule, f"#!/bin/sh\n{works}\n", "755")
+        done = pool.attempt("condor_docker_net setup --check")
+        assert done.returncode == 3 and "would reload SELinux\n" in done.stdout
+        assert "reloaded SELinux\n" in pool.sh("condor_docker_net setup")
+        assert "reload SELinux" not in pool.attempt("condor_docker_net setup --check").stdout
+        assert "SELinux" not in pool.sh("condor_docker_net setup")
+        assert pool.sh("cat /tmp/semodule-calls") == "--install\n"
+
+
 def test_knobs_that_decide_our_files_need_no_setup(pool):
     def dropin():
         return pool.sh(f"stat -c %z {CONFIG_D}/99-condor_docker_net-ep.conf")
