@@ -139,6 +139,14 @@ def test_bandwidth_is_matched_and_shaped(grid):
     assert first.runs()[0]["NetworkPeakInRate"] < 1.2 * 40 * MB / 8
 
 
+def test_a_new_bandwidth_is_offered_even_if_the_daemon_never_saw_the_old_one(grid):
+    edit = f"kill -STOP {grid.daemon_pid()}; echo 'DOCKER_NET_NODE_BANDWIDTH = 70' >{KNOBS}/60-test"
+    with grid.changed(edit, f"rm {KNOBS}/60-test"):
+        grid.kill_daemon()
+        grid.wait("the new capacity", lambda: "bandwidth=70M" in grid.sh("qconf -se pool"))
+    grid.wait("the old capacity", lambda: not grid.attempt("condor_docker_net setup --check").returncode)
+
+
 def test_the_admins_hooks_and_tools_know_the_job(grid):
     metrics = "/var/lib/prometheus/node-exporter"
     grid.sh(f"mkdir -p {metrics}")

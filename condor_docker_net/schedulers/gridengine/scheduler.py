@@ -47,7 +47,7 @@ class GridEngine:
 
     async def attend(self, core: Core) -> None:
         """Read the knobs again when their files change, since Grid Engine has no command for that."""
-        offered = self._bandwidth_knobs()
+        offered = None  # the knobs may have changed while no daemon ran
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             if await asyncio.to_thread(_stamps) != self._stamps:
@@ -58,7 +58,7 @@ class GridEngine:
                     offered = wanted
                     self._node.warnings.set("bandwidth", None)
                 except Error as error:
-                    self._node.warnings.set("bandwidth", f"cannot offer the new bandwidth yet: {error}")
+                    self._node.warnings.set("bandwidth", f"cannot yet offer the bandwidth that the knobs give: {error}")
                     await asyncio.sleep(_RETRY_SECONDS)
 
     def _bandwidth_knobs(self) -> list[str | None]:
