@@ -1,7 +1,6 @@
 """The steps of `setup` that are the same under every scheduler: writing the files, and starting the daemon."""
 
 import contextlib
-import fcntl
 import os
 import shutil
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from .. import __version__, paths
 from ..errors import Error
-from ..kernel.system import CAPABILITY, closing, replace_file, run_program
+from ..kernel.system import CAPABILITY, locking, replace_file, run_program
 from ..wire import client
 from . import files, neighbours, node_drain
 from .files import File, Host
@@ -19,17 +18,10 @@ RESTART_SECONDS = 120
 NOTHING_TO_DO = "nothing to do"
 
 
-@contextlib.contextmanager
-def turn(*, wait: bool) -> Iterator[bool]:
-    """Keep `setup` and the daemon from writing the same files at once. Yields whether we have our turn."""
+def turn(*, wait: bool) -> contextlib.AbstractContextManager[bool]:
+    """Keep `setup` and the daemon from changing the same files at once. Yields whether we have our turn."""
     paths.RUNTIME.mkdir(0o755, exist_ok=True)
-    with closing(os.open(paths.SETUP_LOCK, os.O_CREAT | os.O_RDWR, 0o600)) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
-        except BlockingIOError:
-            yield False
-        else:
-            yield True
+    return locking(paths.SETUP_LOCK, wait=wait)
 
 
 def preview(planned: list[File]) -> Iterator[str]:

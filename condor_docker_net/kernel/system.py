@@ -1,6 +1,7 @@
 """Helpers for running a program, reading and writing the kernel's small files, and replacing a file atomically."""
 
 import contextlib
+import fcntl
 import os
 import subprocess
 from collections.abc import Iterator
@@ -44,6 +45,18 @@ def closing(descriptor: int) -> Iterator[int]:
 
 def opened(path: str | Path, flags: int = os.O_RDONLY) -> contextlib.AbstractContextManager[int]:
     return closing(os.open(path, flags))
+
+
+@contextlib.contextmanager
+def locking(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Hold the lock on a file, which is made if need be. Without `wait`, yields False if another process holds it."""
+    with closing(os.open(path, os.O_CREAT | os.O_RDWR, 0o600)) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB * (not wait))
+        except BlockingIOError:
+            yield False
+        else:
+            yield True
 
 
 def read_raw(path: str | Path) -> bytes:

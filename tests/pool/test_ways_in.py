@@ -56,6 +56,26 @@ def test_nothing_holds_a_capability_where_the_admin_chose_user(pool):
         assert_carried(pool.run(get(MB))["NetworkIn"], MB)
 
 
+def test_the_daemon_does_not_remove_that_file_while_setup_is_at_work(pool):
+    """When the admin goes back to `auto`, `setup` writes the file before the daemon has the new knob."""
+    lock, stray = "/run/condor_docker_net/setup.lock", "/run/condor_docker_net/hosts/stray"
+
+    def is_there_after_a_sweep():
+        pool.sh(f"touch {stray}")
+        pool.kill_daemon()  # its successor begins with one
+        pool.wait("the sweep", lambda: pool.attempt(f"test -e {stray}").returncode)
+        return "enter" in pool.sh(f"ls {LIBEXEC}").split()
+
+    with way_in(pool, "user"):
+        with pool.background(f"flock --no-fork {lock} sleep 999"):
+            pool.wait("the lock", lambda: pool.attempt(f"flock --nonblock {lock} true").returncode)
+            pool.sh(f"cp {LIBEXEC}/wrapper {LIBEXEC}/enter")
+            assert is_there_after_a_sweep()
+        pool.sh(f"flock {lock} true")
+        pool.wait("the file to go", lambda: not is_there_after_a_sweep())
+    wait_for_way(pool, "privileged")
+
+
 @pytest.mark.core
 def test_without_namespaces_jobs_run_on_the_nodes_network_unless_they_need_an_interface(pool):
     with way_in(pool, "host"):

@@ -11,6 +11,8 @@ from ... import attributes, paths
 from ...core import Part, Runs, Verdict, wait_up_to
 from ...core.parts import AdminHooks, Ports
 from ...kernel import processes
+from ...kernel.system import locking
+from ...logs import log
 from ...values import Usage
 from . import chirp, initial_directory
 from .collector import host_of
@@ -90,10 +92,20 @@ class Starter(Part):
 
     @classmethod
     def leftovers(cls, runs: Runs) -> list[Callable[[], None]]:
-        """Under DOCKER_NET_ENTER = user no file may keep a capability, once the jobs that need it have ended."""
+        """Under DOCKER_NET_ENTER = user no file may keep a capability, once the jobs that need it have ended.
+
+        `setup` and a reload write that file before we know the new knob. So leave it while either is at work, and
+        remove it here and not in a thread, so that neither can begin between the check and the removal.
+        """
         is_needed = runs.node.settings.enter != "user" or any(run.spec.privileged for run in runs.running())
-        is_there = paths.ENTER_HELPER.exists() and not runs.node.config_lock.locked()
-        return [paths.ENTER_HELPER.unlink] * (is_there and not is_needed)
+        if not is_needed and paths.ENTER_HELPER.exists() and not runs.node.config_lock.locked():
+            try:
+                with locking(paths.SETUP_LOCK, wait=False) as is_ours:
+                    if is_ours:
+                        paths.ENTER_HELPER.unlink()
+            except OSError as error:
+                log.warning("%s", error)
+        return []
 
     def _goes_by_collector(self) -> bool:
         """Return whether the access point, and not the starter, is to put the run's live totals into the job ad."""
