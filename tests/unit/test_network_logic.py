@@ -1,12 +1,15 @@
+import asyncio
 from ipaddress import ip_address, ip_network
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from condor_docker_net.core import parts
 from condor_docker_net.docker import create_options
 from condor_docker_net.errors import Error
-from condor_docker_net.network import addresses, firewall, hostnames, iptables, site_chains
+from condor_docker_net.network import addresses, connection_limits, firewall, hostnames, iptables, site_chains
 from condor_docker_net.network.links import Link
 
 SUBNET = ip_network("10.9.0.0/29")
@@ -108,3 +111,18 @@ def test_a_chain_that_names_jobs_links_or_accepts_the_rest_is_left_to_the_site()
     own, last = {"handle": 1, "expr": [named, {"drop": None}]}, {"handle": 2, "expr": [{"log": None}, {"drop": None}]}
     assert site_chains.missing(chain, [own, last]) == site_chains.missing(chain | {"policy": "accept"}, []) == []
     assert [command["insert"]["rule"]["handle"] for command in site_chains.missing(chain, [last, own])] == [2, 2]
+
+
+def test_connections_are_swept_again_after_a_run_that_had_ended_but_still_held_its_address():
+    network = SimpleNamespace(has_stale_connections=True, subnets=[])  # as the run's release leaves it
+    (gone := asyncio.Event()).set()
+    by_id = {"ended": SimpleNamespace(supervisor_gone=gone), "live": SimpleNamespace(supervisor_gone=asyncio.Event())}
+    runs = SimpleNamespace(by_id=by_id, node=SimpleNamespace(shared=lambda _: network, problems={}))
+
+    def sweeps_connections():
+        return connection_limits.forget_orphans in [getattr(each, "func", None) for each in parts.Link.leftovers(runs)]
+
+    assert sweeps_connections()
+    del by_id["ended"]
+    assert sweeps_connections()
+    assert not sweeps_connections()

@@ -189,6 +189,7 @@ class Link(Part):
                 yield partial(links.delete, name)
         network = runs.node.shared(NodeNetwork)
         if network.has_stale_connections and runs.node.problems.keys().isdisjoint(("subnet", "configuration")):
-            network.has_stale_connections = False
+            # An ended run keeps its address, and so its connections, until it is in the ledger. Look again after that.
+            network.has_stale_connections = any(run.supervisor_gone.is_set() for run in runs.by_id.values())
             yield partial(connection_limits.forget_orphans, network.subnets, partial(_taken, runs))
         yield from (path.unlink for path in paths.HOSTS.glob("[!.]*") if path.name not in runs.by_id)
