@@ -103,11 +103,12 @@ DOCKER_NET_BANDWIDTH = 5"""
         slow.succeeded()
         assert slow.ended()["TransferInFinished"] - slow.ended()["TransferInStarted"] >= 7
         ap.wait("the quota", lambda: "the job has used its network quota" in spent.log())
-        for job in denied:
-            ap.wait(
-                "the refusal",
-                lambda job=job: f"refused a file transfer: 192.0.2.2 tcp port {WEB} (deny any)" in job.log(),
-            )
+        where = f"192.0.2.2 tcp port {WEB} (deny any)"
+        # Only a starter can write to the job's log, and HTCondor 23's ends with a plugin that gives up at once.
+        for job in denied[:1] if ep.kind == "23" else denied:
+            ap.wait(f"the refusal of {job.id}", lambda job=job: f"refused a file transfer: {where}" in job.log())
+        if ep.kind == "23":
+            ap.wait("the refusal in the ad", lambda: denied[1].ad().get("NetworkFirstDenied") == where)
         codes = [job.held()["HoldReasonSubCode"] for job in (denied[1], large)]  # curl goes on trying for minutes
         assert ep.kind == "23" or codes == [110, 102]  # which does not start a job again, but holds it itself
         ap.sh("condor_rm -all")
