@@ -167,6 +167,13 @@ class Pool:
         finally:
             headers.WITNESSES.pop()
 
+    def resume_peers(self, *jobs):
+        """For paused jobs that have sent data to each other, of which neither host's TCP knows."""
+        for job in jobs:
+            headers.WITNESSES[-1].include(job)
+        for job in jobs:
+            job.resume()
+
     @contextlib.contextmanager
     def with_losses(self):
         """For transfers under a rate limit, which drops packets: only with SACK does TCP repeat just those."""

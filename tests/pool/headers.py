@@ -26,28 +26,31 @@ class Total(int):
 
 
 class Repeats:
-    """What a pool's two hosts have seen of repeated segments. On a busy machine packets overtake, and answers are late.
+    """What the kernel has seen of repeated segments. On a busy machine packets overtake, and answers are late.
 
-    Every transfer has one end on one of these hosts, which has either sent the segment again or received it again.
+    Most transfers have one end on one of the pool's two hosts, which has either sent the segment again or received it
+    again. A transfer between two jobs has none, and needs `include` for both.
     """
 
     def __init__(self, pool):
         self._pool = pool
         self.has_losses = False
-        self._before = {far: self._counters(far) for far in (False, True)}
+        self._before = {far: self._counters(far=far) for far in (False, True)}
+        self._in_jobs = collections.Counter()
 
-    def _counters(self, far):
-        text = self._pool.sh("nstat --ignore --noupdate --zeros 'Tcp*'", far=far)
+    def include(self, job):
+        """Add what the namespace of a job has seen so far. Its counters end with the job."""
+        self._in_jobs += self._counters(f"nsenter --net=/run/condor_docker_net/netns/{job.journal()['id']}")
+
+    def _counters(self, enter="", far=False):
+        text = self._pool.sh(f"{enter} nstat --ignore --noupdate --zeros 'Tcp*'", far=far)
         return collections.Counter({name: int(count) for name, count in re.findall(r"^(Tcp\w+) +(\d+)", text, re.M)})
 
     def bytes(self):
-        total = 0
-        for far, before in self._before.items():
-            new = self._counters(far) - before
-            # What a rate limit has dropped is sent again too, but must count only once.
-            sent = new["TcpExtTCPDSACKRecvSegs" if self.has_losses else "TcpRetransSegs"]
-            total += sent * SEGMENT + (new["TcpExtDelayedACKLost"] + new["TcpExtTCPOFOMerge"]) * OFFLOADED
-        return total
+        new = sum((self._counters(far=far) - before for far, before in self._before.items()), self._in_jobs)
+        # What a rate limit has dropped is sent again too, but must count only once.
+        sent = new["TcpExtTCPDSACKRecvSegs" if self.has_losses else "TcpRetransSegs"]
+        return sent * SEGMENT + (new["TcpExtDelayedACKLost"] + new["TcpExtTCPOFOMerge"]) * OFFLOADED
 
 
 def loads(text):

@@ -100,10 +100,10 @@ def test_a_job_uses_the_nodes_interfaces_by_name(pool):
 def test_traffic_between_two_jobs_is_counted_and_logged_for_both(pool):
     began = pool.sh("date +%s").strip()
     server, port = serving(pool, "listen('tcp')")
-    seen, client = in_job(pool, f"call('tcp', socket.gethostname(), {port}, {20 * MB})", user="bob")
+    client, seen = serving(pool, f"call('tcp', socket.gethostname(), {port}, {20 * MB})", user="bob")
     assert (seen, on_host(pool, f"call('tcp', '{NODE}', {port})", far=True)) == (NODE, FAR[NODE])
-    server.resume()
-    for ad in (client, server.succeeded()):
+    pool.resume_peers(client, server)
+    for ad in (client.succeeded(), server.succeeded()):
         assert_carried(ad["NetworkIn"], 20 * MB)
         assert_carried(ad["NetworkOut"], 20 * MB)
 
@@ -111,7 +111,7 @@ def test_traffic_between_two_jobs_is_counted_and_logged_for_both(pool):
         found = json.loads(pool.attempt(f"condor_docker_net whois -b @{began} --summary --json").stdout)
         return {row["ClusterId"]: row["Connections"] for row in found}
 
-    pool.wait("whois", lambda: logged().items() >= {server.cluster: 2, client["ClusterId"]: 1}.items())
+    pool.wait("whois", lambda: logged().items() >= {server.cluster: 2, client.cluster: 1}.items())
     rows = json.loads(pool.sh(f"condor_docker_net whois -b @{began} --address {NODE}:{port} --json"))
     assert {(row["ClusterId"], row["RemoteAddress"]) for row in rows} >= {(server.cluster, FAR[NODE])}
 
