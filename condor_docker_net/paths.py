@@ -7,6 +7,7 @@ from .wire import protocol
 LIBEXEC = Path(protocol.LIBEXEC)
 ENTER_HELPER = Path(protocol.ENTER_HELPER)
 NODE_CONF = LIBEXEC / "node.conf"
+RELOAD_DUE = LIBEXEC / "reload-due"  # holds an empty file for each program that has yet to read ours
 SOCKET = Path(protocol.SOCKET)
 RUNTIME = SOCKET.parent
 LOCK = RUNTIME / "daemon.lock"

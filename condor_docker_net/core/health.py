@@ -48,4 +48,5 @@ async def reload(core: Core) -> None:
 
 def refresh_installation() -> None:
     """Have our own program bring what `setup` has made into line with the knobs. Call this in a thread."""
-    run_program(os.path.abspath(sys.argv[0]), "setup", "--refresh", timeout=_REFRESH_SECONDS)
+    for line in run_program(os.path.abspath(sys.argv[0]), "setup", "--refresh", timeout=_REFRESH_SECONDS).splitlines():
+        log.info("setup: %s", line)

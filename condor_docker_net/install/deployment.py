@@ -70,6 +70,7 @@ def _hiding_units(this: Host) -> list[Path]:
 
 
 def write(changed: list[File]) -> Iterator[str]:
+    neighbours.note_due([file.path for file in changed])
     for file in changed:
         file.path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -101,7 +102,7 @@ def _compile(this: Host, replaced: bytes | None) -> None:
 
 
 def start_daemon(this: Host, changed: list[File]) -> Iterator[str]:
-    yield from neighbours.reload([file.path for file in changed] + [each.path for each in neighbours.due()])
+    yield from neighbours.reload_due()
     if this.has_systemd:
         if own := _hiding_units(this):
             for path in own:

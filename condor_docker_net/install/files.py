@@ -81,10 +81,10 @@ def of_roles(host: Host, wanted: set[str]) -> list[File]:
 
 def of_node(host: Host, programs: Mapping[str, str], launchers: Sequence[str] = ()) -> list[File]:
     """Return what a node needs under any scheduler, with that one's programs, by module, and names for the launcher."""
-    files = _hooks(host, {**_IN_PYTHON, **programs}, launchers)
+    files = [File(each.path, each.text) for each in host.neighbours]
     if host.has_systemd and not host.has_packaged_units:
         files += units(host.program)
-    return files + [File(each.path, each.text) for each in host.neighbours]
+    return files + _hooks(host, {**_IN_PYTHON, **programs}, launchers)  # RELEASE is last, and says that all is there
 
 
 def _hooks(host: Host, programs: Mapping[str, str], launchers: Sequence[str]) -> list[File]:

@@ -11,7 +11,6 @@ from ..network.links import OUR_PREFIXES, PREFIX
 
 _SECONDS = 900
 _MODULE = Path("/usr/share/selinux/packages/condor_docker_net.cil")
-_DUE = paths.LIBEXEC / "reload-due"  # holds an empty file for each neighbour that has yet to read ours
 
 
 @dataclass(frozen=True)
@@ -81,19 +80,26 @@ def present() -> tuple[Neighbour, ...]:
     return tuple(each for each in ALL if (each.sign or each.path.parent).exists())
 
 
+def note_due(changing: Collection[Path]) -> None:
+    """Call this before the files are written, so that no interruption can lose a reload."""
+    for each in (each for each in ALL if each.path in changing):
+        paths.RELOAD_DUE.mkdir(parents=True, exist_ok=True)
+        (paths.RELOAD_DUE / each.name).touch()
+
+
 def due() -> list[Neighbour]:
-    """Return those whose last reload failed or was cut short."""
-    return [each for each in ALL if (_DUE / each.name).exists()]
+    """Return those that have yet to read their file."""
+    return [each for each in ALL if (paths.RELOAD_DUE / each.name).exists()]
+
+
+def reload_due() -> Iterator[str]:
+    return reload([each.path for each in due()])
 
 
 def reload(changed: Collection[Path]) -> Iterator[str]:
     """Have each running program whose file is among the paths read it, or notice that it has gone."""
     for each in (each for each in ALL if each.path in changed):
-        mark, command = _DUE / each.name, each.unload or each.reload
-        if each.path.exists():
-            command = each.reload
-            _DUE.mkdir(exist_ok=True)
-            mark.touch()
+        command = each.reload if each.path.exists() else each.unload or each.reload
         try:
             if _is_running(each):
                 run_program(*command, timeout=_SECONDS)
@@ -101,7 +107,7 @@ def reload(changed: Collection[Path]) -> Iterator[str]:
         except Error as error:
             yield f"warning: {each.name} has not taken up our change; run `{' '.join(command)}` ({error})"
         else:
-            mark.unlink(missing_ok=True)
+            (paths.RELOAD_DUE / each.name).unlink(missing_ok=True)
 
 
 def _is_running(neighbour: Neighbour) -> bool:

@@ -87,8 +87,8 @@ def jobs() -> int:
     count = 0
     for starter in daemons("condor_starter"):
         with contextlib.suppress(psutil.NoSuchProcess):
-            # After a reconfig the startd runs a starter just to ask what it can do.
-            count += starter.ppid() in startds and "-classad" not in starter.cmdline()
+            # After a reconfig the startd runs a starter just to ask what it can do. One that is exiting has no words.
+            count += starter.ppid() in startds and bool(words := starter.cmdline()) and "-classad" not in words
     return count
 
 

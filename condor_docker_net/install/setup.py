@@ -3,18 +3,29 @@
 import contextlib
 import os
 from collections.abc import Generator, Iterator
+from functools import partial
 from pathlib import Path
 
 from .. import admin_hooks, paths
 from ..core import find_way_in
 from ..errors import Error
-from ..kernel.processes import daemons
 from ..kernel.system import replace_file, run_program
-from ..schedulers.htcondor import conflicts
+from ..schedulers.htcondor import conflicts, node_conf
 from ..settings import knobs
 from ..settings.config import Config
 from ..wire import client
-from . import accounts, deployment, dropins, files, host, live_daemons, neighbours, node_drain, output_rules
+from . import (
+    accounts,
+    deployment,
+    dropins,
+    files,
+    host,
+    live_daemons,
+    neighbours,
+    node_drain,
+    output_rules,
+    startd_restart,
+)
 from .files import File, Host
 
 _NO_MODE = (
@@ -97,8 +108,10 @@ def _change(this: Host, roles: set[str], planned: list[File]) -> Generator[str, 
         for path in _unused(planned):  # before the daemon looks for its way in
             path.unlink()
         yield from deployment.renew_daemon(restart=was_here and (moved or files.RELEASE in before))
-        if (_has_other_devices(this.config, after) or _other_resources(after)) and _restart_idle_startd():
-            yield "restarted the idle startd, so that it offers its new resources"
+        new_devices = _has_other_devices(this.config, after)
+        if outcome := startd_restart.if_due(after, lambda ad: new_devices or live_daemons.other_resources(after, ad)):
+            yield outcome
+        if outcome == startd_restart.RESTARTED:
             node_drain.wait(lambda: _offers_all(after), _SETTLING_SECONDS)
     return after
 
@@ -113,14 +126,18 @@ def refresh(this: Host) -> Iterator[str]:
         if files.RELEASE.exists():  # other code comes only with `setup`, which restarts the daemon
             planned = [file for file in planned if file.path in (paths.NODE_CONF, paths.ENTER_HELPER)]
         changed, before = deployment.changes(planned)
+        if not changed and not node_conf.UNFINISHED.exists():
+            return
+        paths.RELOAD_DUE.mkdir(parents=True, exist_ok=True)
+        node_conf.UNFINISHED.touch()
         yield from deployment.write(changed)
         yield from deployment.finish_hooks(this, changed, before)
-        yield from neighbours.reload(before)
-        if changed:
-            yield _reconfigure(set())
-            after = host.inspect(need_htcondor=True, need_resources=False).config
-            if _other_resources(after, amounts=False) and _restart_idle_startd():
-                yield "restarted the idle startd, so that it offers its new resources"
+        yield from neighbours.reload_due()
+        yield _reconfigure(set())
+        after = host.inspect(need_htcondor=True, need_resources=False).config
+        if outcome := startd_restart.if_due(after, partial(live_daemons.other_resources, after, amounts=False)):
+            yield outcome
+        node_conf.UNFINISHED.unlink()
 
 
 def _unused(planned: list[File]) -> list[Path]:
@@ -165,8 +182,8 @@ def _verify_or_undo(this: Host, before: dict[Path, bytes | None]) -> Config:
         raise
 
 
-def _other_resources(config: Config, *, amounts: bool = True) -> list[str]:
-    return live_daemons.other_resources(config, live_daemons.startds_ad(config), amounts=amounts)
+def _other_resources(config: Config) -> list[str]:
+    return live_daemons.other_resources(config, live_daemons.startds_ad(config))
 
 
 def _offers_all(config: Config) -> bool:
@@ -176,15 +193,6 @@ def _offers_all(config: Config) -> bool:
 def _has_other_devices(before: Config, after: Config) -> bool:
     """The startd's ad tells how many devices it has, but not reliably which."""
     return any(before.offered(name) != after.offered(name) for name in knobs.read(after.site)[0].devices)
-
-
-def _restart_idle_startd() -> bool:
-    """It reads its resources only as it starts. With jobs running that would drain the node: the admin's choice."""
-    if daemons("condor_startd") and not node_drain.jobs():
-        with contextlib.suppress(Error):
-            run_program(*live_daemons.RESTART)
-            return True
-    return False
 
 
 def _reconfigure(awaited: set[str]) -> str:

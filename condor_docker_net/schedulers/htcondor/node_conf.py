@@ -7,11 +7,15 @@ installation, without touching a file that configuration management owns.
 import hashlib
 import re
 
+from ... import paths
 from ...settings import knobs
 from ...settings.config import Config
 from ...wire.protocol import SITE_HOOKS
 
 MADE_FOR = "CONDOR_DOCKER_NET_MADE_FOR"  # the digest in node.conf; the drop-in of an earlier release does not set it
+UNFINISHED = (
+    paths.RELOAD_DUE / "HTCondor"
+)  # exists during a refresh, so that the next daemon ends one that was cut short
 _INPUTS = re.compile(
     rf"DOCKER_NET_(ENTER|NODE_BANDWIDTH|NODE_LIMIT|DEVICE_\w+)|MACHINE_RESOURCE_\w+|\w+_HOOK_({'|'.join(SITE_HOOKS)})"
 )
@@ -23,4 +27,6 @@ def digest(config: Config) -> str:
 
 
 def is_stale(config: Config) -> bool:
-    return config.effective.get(MADE_FOR) not in (None, digest(config)) and not knobs.read(config.site)[1]
+    if (made_for := config.effective.get(MADE_FOR)) is None:
+        return False
+    return (made_for != digest(config) or UNFINISHED.exists()) and not knobs.read(config.site)[1]
