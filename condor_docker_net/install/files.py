@@ -163,6 +163,7 @@ OOMScoreAdjust=-500
 
 [Install]
 WantedBy=multi-user.target
+Also={" ".join(SOCKETS)}
 """
     listeners = (
         (f"{paths.SOCKET}\nListenStream={paths.PROXY_SOCKET}", "hooks and jobs", "0666"),
