@@ -67,7 +67,7 @@ test-vm-all: packages  ## the main path there, and all that only the virtual mac
 	$(PYTEST) --pool=vm -m "core or smoke or vm"
 
 test-platforms: packages  ## the main path on each variant of that machine, and the RPM under dnf; takes hours
-	$(PYTEST) --pool=like-el -m "platforms or like_el or ($(MAIN_PATH))" tests/pool tests/shipping/test_packages.py
+	$(PYTEST) --pool=like-el -m "platforms or like_el or ($(MAIN_PATH))" tests/pool $(addprefix tests/shipping/test_,packages.py ansible_role.py)
 	$(PYTEST) --pool=like-ubuntu -m "platforms or ($(MAIN_PATH))" tests/pool
 
 test-vagrant: $(VENV)/ready  ## `vagrant up` on three emulated hosts, and two jobs there

@@ -20,6 +20,21 @@ def built(suffix):
     return found[0]
 
 
+def prepare_dnf(node, folder):
+    """Return the command for dnf. An empty package stands for those that our RPM needs, which here are Debian's."""
+    needs = subprocess.check_output(["rpm", "-qp", "--requires", built("rpm")], text=True).replace(">=", "=")
+    provides = "".join(f"Provides: {need}\n" for need in needs.splitlines() if not need.startswith("rpmlib"))
+    head = "Name: system\nVersion: 1\nRelease: 1\nSummary: -\nLicense: -\nBuildArch: noarch\n"
+    (spec := folder / "system.spec").write_text(f"{head}{provides}%description\n%files\n")
+    subprocess.run(["rpmbuild", "--quiet", "-bb", f"--define=_topdir {folder}", spec], check=True)
+    node.copy(next(folder.glob("RPMS/*/*.rpm")), "/srv", name="system.rpm")
+    # Debian's policy has no domain for rpm's scriptlets.
+    node.sh("mkdir -p /etc/rpm /etc/dnf/vars; echo '%__transaction_selinux %{nil}' >/etc/rpm/macros.site")
+    dnf = "dnf --assumeyes --nogpgcheck --releasever=9 --disablerepo='*' --setopt=clean_requirements_on_remove=0"
+    node.sh(f"echo 9 >/etc/dnf/vars/releasever; ln -s python3 /usr/bin/python3.12; {dnf} install /srv/system.rpm")
+    return dnf
+
+
 def pip(*words, **options):
     command = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *words]
     subprocess.run(command, check=True, **options)

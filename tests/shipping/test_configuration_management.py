@@ -1,17 +1,10 @@
-"""Installing the .deb as Puppet would, in any order, and with our Ansible role."""
+"""Installing the .deb as Puppet would, in any order."""
 
 import contextlib
-import json
-import os
-import re
-import shlex
-import subprocess
-import sys
 from itertools import permutations
-from pathlib import Path
 
 import pytest
-from harness import CHECKOUT, CONFIG_D, MB, SANDBOX, assert_carried, get
+from harness import CHECKOUT, CONFIG_D, MB, assert_carried, get
 from shipped import built
 from sites import accounted, stock_pool
 
@@ -89,45 +82,3 @@ def test_the_startd_gets_our_resources_even_if(mishap):
             apply("service")
         node.wait("the restart", lambda: node.machine().get("TotalBandwidth"), seconds=node.patience + STALL_SECONDS)
         assert_working(node)
-
-
-def test_the_ansible_role_sets_two_hosts_up_and_its_second_run_changes_nothing(tmp_path):
-    def play(*options, **knobs):
-        variables = {"condor_docker_net_package_file": str(built("deb")), "condor_docker_net_knobs": knobs}
-        (tmp_path / "play.yml").write_text(
-            json.dumps([{"hosts": "all", "roles": ["condor_docker_net"], "vars": variables}])
-        )
-        settings = {
-            "ROLES_PATH": CHECKOUT / "ansible/roles",
-            "SSH_EXECUTABLE": ssh,
-            "SSH_TRANSFER_METHOD": "piped",
-            "PIPELINING": 1,
-            "PYTHON_INTERPRETER": "/usr/bin/python3",
-            "HOME": tmp_path,
-            "FORKS": 1,  # the hosts share their /usr
-        }
-        environment = os.environ | {f"ANSIBLE_{name}": str(value) for name, value in settings.items()}
-        command = [Path(sys.executable).with_name("ansible-playbook"), "-i", "ep,ap", tmp_path / "play.yml", *options]
-        done = subprocess.run(
-            command, env=environment | {"LC_ALL": "C.UTF-8"}, input="", capture_output=True, text=True
-        )
-        print(done.stdout, done.stderr)
-        return done.returncode, [int(count) for count in re.findall(r" changed=(\d+)", done.stdout)]
-
-    enter = shlex.join(map(str, [*SANDBOX, "exec"]))
-    (ssh := tmp_path / "ssh").write_text(
-        f'#!/bin/sh\nshift $(($# - 2))\n[ "$1" = ep ] || far=--far\nexec {enter} $far -- sh -c "$2"\n'
-    )
-    ssh.chmod(0o755)
-    knobs = {"DOCKER_NET_EGRESS": ["deny 10.20.0.2", "allow any"], "DOCKER_NET_ENFORCE": True, "DOCKER_NET_QUOTA": "1G"}
-    with stock_pool("--two-hosts") as (ep, ap):
-        ep.sh("cp -a /var/lib/dpkg /var/lib/apt /var/far/var/lib")
-        status, changes = play(**knobs)
-        assert status == 0 and len(changes) == 2 and all(changes)
-        assert play(**knobs) == play("--check", **knobs) == (0, [0, 0])
-        ad = ap.run(get(2 * MB))
-        assert_carried(ad["NetworkIn"], 2 * MB)
-        assert (ad["NetworkQuotaBytes"], ad["NetworkDeniedPackets"]) == (10**9, 0)
-        assert play(DOCKER_NET_ENABLE=False) == (0, [2, 2])
-        ep.wait("the switch", lambda: ap.machine().get("DockerNetEnabled") is False)
-        assert play("--limit", "ep", DOCKER_NET_QUOTA="plenty")[0] != 0

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 from harness import CHECKOUT, CONFIG_D, MB, PAUSE, PORT, assert_carried, get, sandbox
-from shipped import built
+from shipped import built, prepare_dnf
 from sites import stock_pool
 
 from condor_docker_net import __version__
@@ -82,7 +82,6 @@ def test_the_deb_is_installed_tried_upgraded_and_removed_under_systemd(tmp_path)
 
 @pytest.mark.like_el
 def test_so_is_the_rpm_by_dnf_under_selinux(tmp_path):
-    """An empty package stands for those that the RPM needs, which here are Debian's."""
     shutil.copy(built("rpm"), tmp_path / "first.rpm")
     (tree := tmp_path / "build/root").mkdir(parents=True)
     output("dpkg-deb", "--extract", built("deb"), tree)
@@ -93,19 +92,10 @@ def test_so_is_the_rpm_by_dnf_under_selinux(tmp_path):
     build += "m.build_rpm(*map(pathlib.Path, sys.argv[2:]), '1', 'nobody')"
     output(sys.executable, "-c", build, NEXT, tree, tree.parent, cwd=CHECKOUT / "packaging")
     next(tree.parent.glob("*.rpm")).rename(tmp_path / "next.rpm")
-    needs = output("rpm", "-qp", "--requires", built("rpm")).replace(">=", "=").splitlines()
-    provides = "".join(f"Provides: {need}\n" for need in needs if not need.startswith("rpmlib"))
-    head = "Name: system\nVersion: 1\nRelease: 1\nSummary: -\nLicense: -\nBuildArch: noarch\n"
-    (spec := tree.with_name("system.spec")).write_text(f"{head}{provides}%description\n%files\n")
-    output("rpmbuild", "--quiet", "-bb", f"--define=_topdir {tree.parent}", spec)
-    next(tree.parent.glob("RPMS/*/*.rpm")).rename(tmp_path / "system.rpm")
     shutil.rmtree(tree.parent)
-    dnf = "dnf --assumeyes --nogpgcheck --releasever=9 --disablerepo='*' --setopt=clean_requirements_on_remove=0"
     with stock_pool("--platform", "like-el") as (node, _):
         node.copy(tmp_path, "/srv/packages")
-        # Debian's policy has no domain for rpm's scriptlets.
-        node.sh("mkdir -p /etc/rpm; echo '%__transaction_selinux %{nil}' >/etc/rpm/macros.site")
-        node.sh(f"ln -s python3 /usr/bin/python3.12; {dnf} install /srv/packages/system.rpm")
+        dnf = prepare_dnf(node, tmp_path)
         story(node, f"{dnf} install /srv/packages/{{}}.rpm", f"{dnf} remove condor_docker_net")
         assert "condor_docker_net" not in node.sh("semodule --list")
 
