@@ -109,6 +109,7 @@ DOCKER_NET_BANDWIDTH = 5"""
             ap.wait(f"the refusal of {job.id}", lambda job=job: f"refused a file transfer: {where}" in job.log())
         if ep.kind == "23":
             ap.wait("the refusal in the ad", lambda: denied[1].ad().get("NetworkFirstDenied") == where)
+            ap.wait("the quota in the ad", lambda: "quota" in large.ad().get("NetworkQuotaUsed", ""))
         codes = [job.held()["HoldReasonSubCode"] for job in (denied[1], large)]  # curl goes on trying for minutes
         assert ep.kind == "23" or codes == [110, 102]  # which does not start a job again, but holds it itself
         ap.sh("condor_rm -all")
