@@ -77,10 +77,30 @@ def test_with_the_daemon_down_jobs_wait_and_local_ones_run(pool):
         assert_carried(job.succeeded()["NetworkIn"], MB)
 
 
+@contextlib.contextmanager
+def health_frozen(pool):
+    """Stop the cron job while its last word is that the node is healthy. It may still be telling of a past problem."""
+    stop, resume = (f"pkill -{name} -f '{LIBEXEC}/[c]ron'" for name in ("STOP", "CONT"))
+    startd = '-direct "$(head -1 "$(condor_config_val STARTD_ADDRESS_FILE)")"'
+
+    def is_frozen():
+        if not pool.attempt(stop).returncode:
+            said = [pool.attempt(f"condor_status {whom} -af DockerNetAcceptsJobs").stdout for whom in (startd, "")]
+            if all({*text.split()} == {"true"} for text in said):
+                return True
+        pool.attempt(resume)
+        return False
+
+    try:
+        pool.wait("a healthy ad that stays", is_frozen)
+        yield
+    finally:
+        pool.attempt(resume)
+
+
 @pytest.mark.faults
 def test_a_job_that_matched_before_the_outage_was_known_goes_back_to_idle(pool):
-    cron = pool.sh(f"pgrep -f '{LIBEXEC}/[c]ron'").strip()
-    with pool.changed(f"kill -STOP {cron}", f"kill -CONT {cron}"), pool.daemon_down():
+    with health_frozen(pool), pool.daemon_down():
         jobs = [pool.submit(get(MB), universe) for universe in ("vanilla", "docker")]
         for job in jobs:
             pool.wait("the refusal", lambda job=job: "does not answer" in pool.sh(f"cat {job.folder}/log"))
