@@ -13,9 +13,8 @@ from ...settings.config import Config
 from ...wire.protocol import SITE_HOOKS
 
 MADE_FOR = "CONDOR_DOCKER_NET_MADE_FOR"  # the digest in node.conf; the drop-in of an earlier release does not set it
-UNFINISHED = (
-    paths.RELOAD_DUE / "HTCondor"
-)  # exists during a refresh, so that the next daemon ends one that was cut short
+# This file exists during a refresh, so that the next daemon finishes one that was cut short.
+UNFINISHED = paths.RELOAD_DUE / "HTCondor"
 _INPUTS = re.compile(
     rf"DOCKER_NET_(ENTER|NODE_BANDWIDTH|NODE_LIMIT|DEVICE_\w+)|MACHINE_RESOURCE_\w+|\w+_HOOK_({'|'.join(SITE_HOOKS)})"
 )
